@@ -1,0 +1,60 @@
+"""A RabbitMQ cluster whose nodes can be cut off from each other."""
+
+import uuid
+from contextlib import ExitStack
+from typing import Self
+
+from testcontainers.core.container import DockerContainer
+from testcontainers.core.network import Network
+
+from .base import LOOPBACK, require_engine
+from .rabbitmq import AMQP, RabbitMQ
+
+
+class Node(RabbitMQ):
+    """Clients reach a node over the default network, and its peers over the cluster's own."""
+
+    def __init__(self, cluster: "RabbitCluster", hostname: str, version: str, conf: str) -> None:
+        super().__init__(version, conf)
+        self.cluster = cluster
+        self.hostname = hostname
+        self.name = f"rabbit@{hostname}"
+
+    def configure(self, container: DockerContainer) -> None:
+        super().configure(container)
+        container.with_env("RABBITMQ_ERLANG_COOKIE", self.cluster.cookie)
+        # With no outside resolver, looking up a peer that is gone fails at once.
+        container.with_kwargs(hostname=self.hostname, dns=[LOOPBACK])
+
+    def after_create(self) -> None:
+        self.cluster.heal(self)
+
+
+class RabbitCluster:
+    def __init__(self, version: str = "4.3", size: int = 3, conf: str = "") -> None:
+        hostnames = [f"rabbit{number}" for number in range(1, size + 1)]
+        discovery = ["cluster_formation.peer_discovery_backend = classic_config"] + [
+            f"cluster_formation.classic_config.nodes.{host} = rabbit@{host}" for host in hostnames
+        ]
+        self.cookie = uuid.uuid4().hex
+        self.nodes = [Node(self, host, version, "\n".join([*discovery, conf])) for host in hostnames]
+        self.url = f"amqp://guest:guest@{','.join(f'{LOOPBACK}:{node.ports[AMQP]}' for node in self.nodes)}/"
+
+    def __enter__(self) -> Self:
+        require_engine()
+        with ExitStack() as stack:
+            self._network = stack.enter_context(Network(docker_network_kw={"internal": True}))
+            for node in self.nodes:
+                stack.enter_context(node)
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def partition(self, node: Node) -> None:
+        """Silently drop the traffic between a node and its peers. Its clients stay connected."""
+        node.container.client.api.disconnect_container_from_network(node.container.id, self._network.id)
+
+    def heal(self, node: Node) -> None:
+        self._network.connect(node.container.id, [node.hostname])
