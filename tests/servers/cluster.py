@@ -14,11 +14,15 @@ from .rabbitmq import AMQP, RabbitMQ
 class Node(RabbitMQ):
     """Clients reach a node over the default network, and its peers over the cluster's own."""
 
-    def __init__(self, cluster: "RabbitCluster", hostname: str, version: str, conf: str) -> None:
-        super().__init__(version, conf)
+    def __init__(self, cluster: "RabbitCluster", number: int, version: str, conf: str) -> None:
+        # Nodes start one by one, and would wait for any peer listed here that is not up yet.
+        discovery = ["cluster_formation.peer_discovery_backend = classic_config"] + [
+            f"cluster_formation.classic_config.nodes.{n} = rabbit@rabbit{n}" for n in range(1, number + 1)
+        ]
+        super().__init__(version, "\n".join([*discovery, conf]))
         self.cluster = cluster
-        self.hostname = hostname
-        self.name = f"rabbit@{hostname}"
+        self.hostname = f"rabbit{number}"
+        self.name = f"rabbit@{self.hostname}"
 
     def configure(self, container: DockerContainer) -> None:
         super().configure(container)
@@ -31,13 +35,11 @@ class Node(RabbitMQ):
 
 
 class RabbitCluster:
+    """Nodes that have joined each other. `url` lists them all."""
+
     def __init__(self, version: str = "4.3", size: int = 3, conf: str = "") -> None:
-        hostnames = [f"rabbit{number}" for number in range(1, size + 1)]
-        discovery = ["cluster_formation.peer_discovery_backend = classic_config"] + [
-            f"cluster_formation.classic_config.nodes.{host} = rabbit@{host}" for host in hostnames
-        ]
         self.cookie = uuid.uuid4().hex
-        self.nodes = [Node(self, host, version, "\n".join([*discovery, conf])) for host in hostnames]
+        self.nodes = [Node(self, number, version, conf) for number in range(1, size + 1)]
         self.url = f"amqp://guest:guest@{','.join(f'{LOOPBACK}:{node.ports[AMQP]}' for node in self.nodes)}/"
 
     def __enter__(self) -> Self:
