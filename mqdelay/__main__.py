@@ -1,0 +1,3 @@
+from mqdelay.cli import main
+
+main()

@@ -1,0 +1,170 @@
+"""The client for code that has no event loop."""
+
+import asyncio
+import os
+import threading
+import time
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from concurrent.futures import Future
+from datetime import datetime
+from functools import partial
+from typing import Any, Self, TypeVar
+
+from mqdelay._client import Client, url_or_default
+from mqdelay._durations import Duration
+from mqdelay._errors import ConfigurationError
+from mqdelay._limits import HeaderValue
+from mqdelay._outgoing import Outgoing, Receipt
+from mqdelay._topic import Topic
+from mqdelay.hooks import Hook
+
+T = TypeVar("T")
+
+
+class BlockingCalls(ABC):
+    """`Client`'s methods, run on its loop while the calling thread waits."""
+
+    def publish(
+        self,
+        topic: Topic[T] | str,
+        body: T,
+        *,
+        delay: Duration | None = None,
+        at: datetime | None = None,
+        key: str | None = None,
+        headers: Mapping[str, HeaderValue] | None = None,
+        id: str | None = None,
+    ) -> Receipt:
+        """See `Client.publish`."""
+        return self._call(
+            lambda mq: mq.publish(topic, body, delay=delay, at=at, key=key, headers=headers, id=id)
+        )
+
+    def publish_many(self, messages: Iterable[Outgoing[Any]]) -> list[Receipt]:
+        """See `Client.publish_many`."""
+        batch = list(messages)  # Here, because a generator may block, or read this thread's database.
+        return self._call(lambda mq: mq.publish_many(batch))
+
+    def cancel(self, topic: Topic[Any] | str, *, key: str) -> None:
+        """See `Client.cancel`."""
+        self._call(lambda mq: mq.cancel(topic, key=key))
+
+    @abstractmethod
+    def _call(self, call: Callable[[Client], Awaitable[T]]) -> T: ...
+
+
+class OnClientLoop(BlockingCalls):
+    """What `client.blocking` returns."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def _call(self, call: Callable[[Client], Awaitable[T]]) -> T:
+        loop = self._client._loop
+        if loop is None or not loop.is_running():
+            raise ConfigurationError("client.blocking works only inside `async with client`")
+        if asyncio._get_running_loop() is loop:
+            raise ConfigurationError("client.blocking would block its own event loop: await the client here")
+        return _submit(loop, partial(call, self._client)).result()
+
+
+class LoopThread:
+    """An event loop on a thread of its own."""
+
+    def __init__(self) -> None:
+        started: Future[None] = Future()
+        self._thread = threading.Thread(target=self._run, args=(started,), name="mqdelay loop", daemon=True)
+        self._thread.start()
+        started.result()
+
+    def submit(self, call: Callable[[], Awaitable[T]]) -> Future[T]:
+        return _submit(self._loop, call)
+
+    def stop(self) -> None:
+        self._loop.call_soon_threadsafe(self._stopping.set)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self, started: Future[None]) -> None:
+        async def idle() -> None:
+            self._loop = asyncio.get_running_loop()
+            self._stopping = asyncio.Event()
+            started.set_result(None)
+            await self._stopping.wait()
+
+        # pika cannot run on the default loop of Windows.
+        with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+            runner.run(idle())
+
+
+class BlockingClient(BlockingCalls):
+    """A `Client` for plain code. It connects on first use, and is safe across threads and forks."""
+
+    _client: Client
+    _thread: LoopThread | None
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        timeout: Duration = "10s",
+        hooks: Iterable[Hook] = (),
+        clock: Callable[[], int] = time.time_ns,
+    ) -> None:
+        self._new_client = partial(
+            Client, url_or_default(url), timeout=timeout, hooks=tuple(hooks), clock=clock
+        )
+        self._reset()
+        _instances.add(self)
+
+    def __repr__(self) -> str:
+        return f"<BlockingClient {self._client._address}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Disconnect and end the background thread. A later call connects again."""
+        with self._lock:
+            if self._thread:
+                self._thread.submit(self._client.close).result()
+                self._thread.stop()
+                self._client, self._thread = self._new_client(), None
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._client = self._new_client()
+        self._thread = None
+
+    def _call(self, call: Callable[[Client], Awaitable[T]]) -> T:
+        with self._lock:
+            self._thread = self._thread or LoopThread()
+            future = self._thread.submit(partial(call, self._client))
+        return future.result()
+
+
+def _submit(loop: asyncio.AbstractEventLoop, call: Callable[[], Awaitable[T]]) -> Future[T]:
+    async def run() -> T:
+        return await call()
+
+    return asyncio.run_coroutine_threadsafe(run(), loop)
+
+
+_instances: weakref.WeakSet[BlockingClient] = weakref.WeakSet()
+# A child shares these sockets with its parent: even collecting them as garbage could disturb it.
+_inherited: list[tuple[Client, LoopThread | None]] = []
+
+
+def _start_afresh_in_child() -> None:
+    for instance in _instances:
+        _inherited.append((instance._client, instance._thread))
+        instance._reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh_in_child)

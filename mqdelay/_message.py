@@ -1,0 +1,26 @@
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Generic, TypeVar
+
+from mqdelay._client import Client
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Message(Generic[T_co]):
+    """What a handler is given."""
+
+    body: T_co
+    id: str
+    """The same on every retry and duplicate."""
+    topic: str
+    key: str | None
+    headers: Mapping[str, Any]
+    due_at: datetime
+    """When this attempt fell due."""
+    attempt: int
+    """Counted from 1."""
+    client: Client = field(repr=False)
+    """Publishes and cancels. A plain handler uses `client.blocking`."""

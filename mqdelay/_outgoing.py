@@ -1,0 +1,67 @@
+"""From a caller's arguments to a checked envelope."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from datetime import datetime
+from typing import Generic, TypeVar
+
+from mqdelay._clock import Clock, to_datetime, to_epoch_ms
+from mqdelay._durations import Duration, to_ms
+from mqdelay._errors import InvalidArgument
+from mqdelay._limits import DAY_MS, MAX_DELAY_MS, HeaderValue, check_headers, check_label
+from mqdelay._topic import Topic, as_topic
+from mqdelay.backends.seam import Envelope
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class Outgoing(Generic[T]):
+    """One message for `publish_many`. The fields are the arguments of `publish`."""
+
+    topic: Topic[T] | str
+    body: T
+    _: KW_ONLY
+    delay: Duration | None = None
+    at: datetime | None = None
+    key: str | None = None
+    headers: Mapping[str, HeaderValue] | None = None
+    id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    """Proof that the server has stored a message."""
+
+    id: str
+    due_at: datetime
+
+
+def seal(message: Outgoing[T], clock: Clock) -> Envelope:
+    """Check every argument and fix the message's id and due time. Does no I/O."""
+    topic = as_topic(message.topic)
+    return Envelope(
+        id=secrets.token_hex(16) if message.id is None else check_label("id", message.id),
+        topic=topic.name,
+        body=topic.encode(message.body),
+        due_ms=due_time(message.delay, message.at, clock),
+        content_type=topic.content_type,
+        headers={} if message.headers is None else check_headers(message.headers),
+        key=None if message.key is None else check_label("key", message.key),
+    )
+
+
+def receipt_for(envelope: Envelope) -> Receipt:
+    return Receipt(envelope.id, to_datetime(envelope.due_ms))
+
+
+def due_time(delay: Duration | None, at: datetime | None, clock: Clock) -> int:
+    if at is None:
+        return clock.due_after(0 if delay is None else to_ms(delay))
+    if delay is not None:
+        raise InvalidArgument("give delay= or at=, not both")
+    due_ms = to_epoch_ms(at)
+    if clock.wait_until(due_ms) > MAX_DELAY_MS:
+        raise InvalidArgument(f"{at.isoformat()} is over the limit of {MAX_DELAY_MS // DAY_MS} days from now")
+    return max(due_ms, clock.now_ms())

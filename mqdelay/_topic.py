@@ -1,0 +1,89 @@
+"""Topics, and the bytes that their payloads travel as."""
+
+from functools import lru_cache
+from typing import Any, Generic, TypeVar, cast, overload
+
+from pydantic_core import ValidationError, from_json, to_json
+
+from mqdelay._errors import InvalidArgument
+from mqdelay._limits import check_body, check_name
+
+T = TypeVar("T")
+
+
+class Topic(Generic[T]):
+    """A name and the type of its payloads: anything that pydantic validates, or `bytes`."""
+
+    @overload
+    def __init__(self, name: str, type: type[T]) -> None: ...
+    @overload
+    def __init__(self: "Topic[Any]", name: str, type: Any = Any) -> None: ...
+    def __init__(self, name: str, type: Any = Any) -> None:
+        self.name = check_name("topic", name)
+        self.type = type
+        self.content_type = "application/octet-stream" if type is bytes else "application/json"
+        if type not in (bytes, Any):
+            # Imported here because it would double the start-up time of the command.
+            from pydantic import PydanticUserError, TypeAdapter
+
+            try:
+                self._adapter: TypeAdapter[T] = TypeAdapter(type)
+            except PydanticUserError as error:
+                raise InvalidArgument(f"topic {name!r} cannot carry {type!r}: {error.message}") from error
+
+    def __repr__(self) -> str:
+        return f"Topic({self.name!r}, {getattr(self.type, '__name__', self.type)})"
+
+    def encode(self, body: T) -> bytes:
+        try:
+            data = self._serialize(body)
+        except ValueError as error:
+            raise self._misfit(error) from error
+        # What no worker could read back, such as NaN, is better refused now than found dead later.
+        self.decode(check_body(data))
+        return data
+
+    def decode(self, data: bytes) -> T:
+        try:
+            if self.type is bytes:
+                return cast(T, data)
+            if self.type is Any:
+                return cast(T, from_json(data, allow_inf_nan=False))
+            return self._adapter.validate_json(data)
+        except ValueError as error:
+            raise self._misfit(error) from error
+
+    def _serialize(self, body: T) -> bytes:
+        if self.type not in (bytes, Any):
+            return self._adapter.dump_json(
+                self._adapter.validate_python(body), by_alias=True, round_trip=True
+            )
+        if isinstance(body, bytes | bytearray | memoryview):
+            return bytes(body)
+        if self.type is bytes:
+            raise ValueError(f"it takes bytes, not {type(body).__name__}")
+        return to_json(body)
+
+    def _misfit(self, error: ValueError) -> InvalidArgument:
+        if isinstance(error, ValidationError):
+            # Pydantic's own text quotes the payload, which does not belong in logs.
+            reason = "; ".join(
+                f"{'.'.join(map(str, fault['loc'])) or 'body'}: {fault['msg']}"
+                for fault in error.errors()[:5]
+            )
+        elif self.type is Any:
+            reason = f"it is not JSON ({error}). For other data, use Topic({self.name!r}, bytes)"
+        else:
+            reason = str(error)
+        return InvalidArgument(f"the body does not fit topic {self.name!r}: {reason}")
+
+
+def as_topic(topic: Topic[T] | str) -> Topic[T]:
+    if isinstance(topic, Topic):
+        return topic
+    return _untyped(topic if isinstance(topic, str) else check_name("topic", topic))
+
+
+@lru_cache(maxsize=1024)
+def _untyped(name: str) -> Topic[Any]:
+    return Topic(name)

@@ -1,0 +1,65 @@
+"""The URL table. A backend's module is imported only when a URL chooses it."""
+
+from importlib import import_module
+from types import ModuleType
+
+from mqdelay._clock import Clock
+from mqdelay._errors import ConfigurationError
+from mqdelay._limits import check_namespace
+from mqdelay.backends.address import Address
+from mqdelay.backends.ledger import Ledger
+from mqdelay.backends.seam import Backend, Settings
+
+# Scheme: the module, and the extra that installs its driver.
+_BACKENDS = {
+    "amqp": ("rabbitmq", None),
+    "amqps": ("rabbitmq", None),
+    "memory": ("memory", None),
+    "postgres": ("sql.postgres", "postgres"),
+    "postgresql": ("sql.postgres", "postgres"),
+    "redis": ("redis", "redis"),
+    "rediss": ("redis", "redis"),
+    "rocketmq": ("rocketmq", "rocketmq"),
+    "sqlite": ("sql.sqlite", None),
+}
+
+
+def open_backend(address: Address, timeout: float, clock: Clock) -> Backend:
+    settings = Settings(_take_namespace(address, "mqdelay"), timeout, clock)
+    backend: Backend = _module_for(address).open_backend(address, settings)
+    address.refuse_leftovers()
+    return backend
+
+
+def take_ledger(address: Address, settings: Settings) -> Ledger | None:
+    """The key records that a broker's `?keys=URL` names."""
+    url = address.take("keys")
+    if url is None:
+        return None
+    store = Address(url)
+    module = _module_for(store)
+    if not hasattr(module, "open_ledger"):
+        raise ConfigurationError(f"?keys= takes a redis://, postgresql:// or sqlite:// URL, not {store}")
+    namespace = _take_namespace(store, settings.namespace)
+    ledger: Ledger = module.open_ledger(store, Settings(namespace, settings.timeout, settings.clock))
+    store.refuse_leftovers()
+    return ledger
+
+
+def _take_namespace(address: Address, default: str) -> str:
+    namespace = address.take("namespace")
+    return default if namespace is None else check_namespace(namespace)
+
+
+def _module_for(address: Address) -> ModuleType:
+    if address.scheme not in _BACKENDS:
+        raise ConfigurationError(f"no backend serves {address.scheme}://; use one of {', '.join(_BACKENDS)}")
+    module, extra = _BACKENDS[address.scheme]
+    try:
+        return import_module(f"{__name__}.{module}")
+    except ModuleNotFoundError as error:
+        if extra is None:
+            raise
+        raise ConfigurationError(
+            f"{address.scheme}:// needs {error.name}: install mqdelay with its extra, mqdelay[{extra}]"
+        ) from error

@@ -1,0 +1,111 @@
+"""Keys for a broker that cannot take a message back: records kept beside it say which one still counts."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import Protocol
+
+from mqdelay._errors import MqdelayError, NotSent, OutcomeUnknown, PublishError, Unavailable
+from mqdelay._limits import DAY_MS
+from mqdelay.backends.seam import Delivery, Envelope, KeyUnverifiable
+
+HORIZON_MS = 400 * DAY_MS
+"""How long a key's records last."""
+MAX_KEYED_DELAY_MS = 366 * DAY_MS
+"""Short of the horizon, to leave room for retries and backlogs."""
+
+
+class Ledger(Protocol):
+    """Puts the publishes and cancels of a key in one order, without comparing clocks.
+
+    A publish takes its place when it begins, but withdraws earlier ones only when it commits, once its
+    message is stored. So a crash between the two leaves both messages, never neither.
+
+    A module that can keep one has `open_ledger(address, settings) -> Ledger`. Errors are `MqdelayError`s.
+    """
+
+    async def identity(self) -> str:
+        """Letters, digits and '-' that name this store, however it is reached."""
+
+    async def begin(self, topic: str, key: str) -> str:
+        """Take the next place, in the order of calls, and return a version that stands for it."""
+
+    async def commit(self, topic: str, key: str, version: str) -> None:
+        """Withdraw the versions that began before this one."""
+
+    async def cancel(self, topic: str, key: str) -> None:
+        """Withdraw the versions begun so far."""
+
+    async def is_current(self, topic: str, key: str, version: str) -> bool:
+        """Raises `KeyUnverifiable` if there is no record of the version."""
+
+    async def close(self) -> None: ...
+
+
+class LedgerKeys:
+    """The `Keys` of a broker, from its `publish` and a ledger.
+
+    `agree` is given the ledger's identity before first use, and raises if the broker's other clients
+    use another.
+    """
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        publish: Callable[[Envelope], Awaitable[None]],
+        timeout: float,
+        agree: Callable[[str], Awaitable[None]] | None = None,
+    ) -> None:
+        self._ledger = ledger
+        self._publish = publish
+        self._timeout = timeout
+        self._agree = agree
+        self._identity: str | None = None
+        self._turnstile = asyncio.Lock()
+
+    async def publish(self, envelope: Envelope) -> None:
+        assert envelope.key is not None
+        failure: type[PublishError] = NotSent
+        try:
+            async with asyncio.timeout(self._timeout):
+                identity = await self._agreed_identity()
+                version = await self._ledger.begin(envelope.topic, envelope.key)
+                failure = OutcomeUnknown
+                await self._publish(replace(envelope, key_version=f"{identity}/{version}"))
+                await self._ledger.commit(envelope.topic, envelope.key, version)
+        except TimeoutError:
+            raise failure(envelope.id, f"no answer within {self._timeout:g}s") from None
+        except PublishError:
+            raise
+        except MqdelayError as error:
+            raise failure(envelope.id, str(error)) from error
+
+    async def cancel(self, topic: str, key: str) -> None:
+        try:
+            async with asyncio.timeout(self._timeout):
+                await self._agreed_identity()
+                await self._ledger.cancel(topic, key)
+        except TimeoutError:
+            raise Unavailable(f"the cancel was not confirmed within {self._timeout:g}s") from None
+
+    async def is_current(self, delivery: Delivery) -> bool:
+        envelope = delivery.envelope
+        assert envelope.key is not None
+        ours = self._identity or await self._ledger.identity()
+        theirs, _, version = (envelope.key_version or "").partition("/")
+        if theirs != ours:
+            raise KeyUnverifiable(
+                f"its publisher keeps keys in {theirs or 'no known place'} and this worker in {ours}: "
+                "give both the same ?keys= option"
+            )
+        return await self._ledger.is_current(envelope.topic, envelope.key, version)
+
+    async def _agreed_identity(self) -> str:
+        # A lock is fair, so calls leave here in the order they came, even while the first one waits.
+        async with self._turnstile:
+            if self._identity is None:
+                identity = await self._ledger.identity()
+                if self._agree:
+                    await self._agree(identity)
+                self._identity = identity
+            return self._identity

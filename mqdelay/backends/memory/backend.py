@@ -1,0 +1,63 @@
+import asyncio
+from collections.abc import Callable, Sequence
+
+from mqdelay._clock import Clock
+from mqdelay.backends.memory.admin import MemoryAdmin
+from mqdelay.backends.memory.store import Store
+from mqdelay.backends.memory.subscription import MemoryDelivery, MemorySubscription
+from mqdelay.backends.seam import Delivery, Envelope, Guarantees, Inbox
+
+
+class MemoryKeys:
+    def __init__(self, store: Store, clock: Clock) -> None:
+        self._store = store
+        self._clock = clock
+
+    async def publish(self, envelope: Envelope) -> None:
+        assert envelope.key is not None
+        with self._store.lock:
+            self._store.withdraw(envelope.topic, envelope.key)
+            self._store.add(envelope, None, self._clock.wait_until(envelope.due_ms))
+
+    async def cancel(self, topic: str, key: str) -> None:
+        with self._store.lock:
+            self._store.withdraw(topic, key)
+
+    async def is_current(self, delivery: Delivery) -> bool:
+        assert isinstance(delivery, MemoryDelivery)
+        return not delivery.copy.withdrawn
+
+
+class MemoryBackend:
+    subscription_type = MemorySubscription
+
+    def __init__(self, store: Store, clock: Clock, precision_ms: int = 1) -> None:
+        self.guarantees = Guarantees(durable=False, precision_ms=precision_ms)
+        self.keys = MemoryKeys(store, clock)
+        self.admin = MemoryAdmin(store, clock)
+        self.store = store
+        self.subscriptions: list[MemorySubscription] = []
+        self._clock = clock
+
+    async def declare(self, inboxes: Sequence[Inbox]) -> None:
+        with self.store.lock:
+            for inbox in inboxes:
+                self.store.declare(inbox)
+
+    def publish(self, envelope: Envelope) -> asyncio.Future[None]:
+        with self.store.lock:
+            self.store.add(envelope, None, self._clock.wait_until(envelope.due_ms))
+        stored: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        stored.set_result(None)
+        return stored
+
+    async def subscribe(
+        self, inbox: Inbox, capacity: int, deliver: Callable[[Delivery], None]
+    ) -> MemorySubscription:
+        subscription = self.subscription_type(self.store, self._clock, inbox, capacity, deliver)
+        self.subscriptions.append(subscription)
+        return subscription
+
+    async def close(self) -> None:
+        while self.subscriptions:
+            await self.subscriptions.pop().close()

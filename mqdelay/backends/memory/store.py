@@ -1,0 +1,140 @@
+"""The messages of one namespace, shared by the threads of a process."""
+
+import threading
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mqdelay.backends.memory.timers import Timers
+from mqdelay.backends.seam import Envelope, Inbox
+
+
+@dataclass(slots=True, eq=False)
+class Copy:
+    envelope: Envelope
+    group: str | None
+    """None until it falls due and each group gets its own."""
+    wake_ms: int = 0
+    interruptions: int = 0
+    withdrawn: bool = False
+
+
+class Store:
+    """Hold `lock` around every call."""
+
+    def __init__(self, timers: Timers[Copy], now_ms: Callable[[], int]) -> None:
+        self.lock = threading.RLock()
+        self.timers = timers
+        self.now_ms = now_ms
+        self.waiting: set[Copy] = set()
+        self.parked: defaultdict[str, dict[Copy, None]] = defaultdict(dict)
+        self.ready: dict[Inbox, OrderedDict[Copy, None]] = {}
+        self.dead: dict[Inbox, dict[Copy, None]] = {}
+        self.listeners: dict[Callable[[], None], Inbox] = {}
+        self._groups: defaultdict[str, list[str]] = defaultdict(list)
+        self._by_key: dict[tuple[str, str], set[Copy]] = {}
+
+    def declare(self, inbox: Inbox) -> None:
+        if inbox in self.ready:
+            return
+        self.promote()  # What is already due belongs to the groups that were there.
+        self._groups[inbox.topic].append(inbox.group)
+        self.ready[inbox], self.dead[inbox] = OrderedDict(), {}
+        for copy in self.parked.pop(inbox.topic, {}):
+            self._fan_out(copy)
+
+    def remove(self, inbox: Inbox) -> None:
+        if inbox not in self.ready:
+            return
+        self.promote()
+        self._groups[inbox.topic].remove(inbox.group)
+        retries = [copy for copy in self.waiting if (copy.group, copy.envelope.topic) == inbox]
+        for copy in [*self.ready.pop(inbox), *self.dead.pop(inbox), *retries]:
+            self.delete(copy)
+
+    def add(self, envelope: Envelope, group: str | None, wait_ms: int) -> None:
+        copy = self._track(Copy(envelope, group, self.now_ms() + wait_ms))
+        if group is not None and envelope.error is not None:
+            self.dead[Inbox(group, envelope.topic)][copy] = None
+            return
+        earliest = self.timers.next_wake_ms()
+        self.waiting.add(copy)
+        self.timers.add(copy, copy.wake_ms)
+        if self.timers.next_wake_ms() != earliest:
+            for wake in self.listeners:
+                wake()
+
+    def take(self, inbox: Inbox, limit: int) -> list[Copy]:
+        self.declare(inbox)
+        self.promote()
+        ready = self.ready[inbox]
+        return [ready.popitem(last=False)[0] for _ in range(min(limit, len(ready)))]
+
+    def put_back(self, copy: Copy) -> None:
+        copy.interruptions += 1
+        if not copy.withdrawn:
+            self._make_ready(copy)
+
+    def replace(self, copy: Copy, successor: Envelope, wait_ms: int) -> None:
+        if not copy.withdrawn and (copy.group, successor.topic) in self.ready:
+            self.add(successor, copy.group, wait_ms)
+        self.delete(copy)
+
+    def delete(self, copy: Copy) -> None:
+        self._unqueue(copy)
+        topic, key = copy.envelope.topic, copy.envelope.key
+        if copy.group is not None:
+            self.dead.get(Inbox(copy.group, topic), {}).pop(copy, None)
+        if key is not None and (copies := self._by_key.get((topic, key))):
+            copies.discard(copy)
+            if not copies:
+                del self._by_key[topic, key]
+        copy.withdrawn = True
+
+    def withdraw(self, topic: str, key: str) -> None:
+        """Dead letters stay to be looked at, but can no longer be replayed."""
+        for copy in self._by_key.pop((topic, key), ()):
+            copy.withdrawn = True
+            self._unqueue(copy)
+
+    def promote(self) -> None:
+        for copy in self.timers.pop_due(self.now_ms()):
+            self.waiting.remove(copy)
+            if copy.group is not None:
+                self._make_ready(copy)
+            elif self._groups.get(copy.envelope.topic):
+                self._fan_out(copy)
+            else:
+                self.parked[copy.envelope.topic][copy] = None
+
+    def _fan_out(self, copy: Copy) -> None:
+        first, *others = self._groups[copy.envelope.topic]
+        copy.group = first
+        self._make_ready(copy)
+        for group in others:
+            self._make_ready(self._track(Copy(copy.envelope, group)))
+
+    def _make_ready(self, copy: Copy) -> None:
+        assert copy.group is not None
+        inbox = Inbox(copy.group, copy.envelope.topic)
+        if inbox not in self.ready:
+            self.delete(copy)
+            return
+        self.ready[inbox][copy] = None
+        for wake, wanted in self.listeners.items():
+            if wanted == inbox:
+                wake()
+
+    def _track(self, copy: Copy) -> Copy:
+        if copy.envelope.key is not None:
+            self._by_key.setdefault((copy.envelope.topic, copy.envelope.key), set()).add(copy)
+        return copy
+
+    def _unqueue(self, copy: Copy) -> None:
+        if copy in self.waiting:
+            self.waiting.remove(copy)
+            self.timers.discard(copy)
+        elif copy.group is None:
+            self.parked.get(copy.envelope.topic, {}).pop(copy, None)
+        elif ready := self.ready.get(Inbox(copy.group, copy.envelope.topic)):
+            ready.pop(copy, None)

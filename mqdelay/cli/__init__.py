@@ -1,0 +1,29 @@
+"""The `mqdelay` command."""
+
+import sys
+
+import typer
+
+from mqdelay._errors import InvalidArgument, MqdelayError
+from mqdelay.cli import publish, run
+from mqdelay.cli.common import printable
+
+app = typer.Typer(
+    name="mqdelay",
+    help="Deliver this message later, on the broker you already run.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+app.command()(run.run)
+app.command()(publish.publish)
+app.command()(publish.cancel)
+
+
+def main() -> None:
+    try:
+        app(prog_name="mqdelay")
+    except MqdelayError as error:
+        typer.echo(f"Error: {printable(str(error))}", err=True)
+        sys.exit(2 if isinstance(error, InvalidArgument) else 1)

@@ -1,0 +1,115 @@
+"""What the commands share: options, finding workers, logging, and running until a signal."""
+
+import asyncio
+import importlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from mqdelay._client import Client
+from mqdelay._errors import ConfigurationError, InvalidArgument, Unavailable
+from mqdelay._worker import Worker
+from mqdelay.backends.background import Backoff
+
+_log = logging.getLogger("mqdelay")
+T = TypeVar("T")
+
+Url = Annotated[str | None, typer.Option("--url", metavar="URL", help="The backend. [default: $MQDELAY_URL]")]
+Timeout = Annotated[str, typer.Option("--timeout", metavar="DURATION", help="The deadline of each call.")]
+
+
+def require_url(url: str | None) -> str:
+    if not (url := url or os.environ.get("MQDELAY_URL")):
+        raise InvalidArgument("no URL: pass --url, such as --url amqp://localhost, or set MQDELAY_URL")
+    return url
+
+
+def server_client(url: str | None, timeout: str) -> Client:
+    """A client for a command whose work must outlast it."""
+    client = Client(require_url(url), timeout=timeout)
+    if client._address.scheme == "memory":
+        raise ConfigurationError(
+            "memory:// lives inside one process, out of a command's reach: try sqlite:///"
+        )
+    return client
+
+
+def printable(text: str) -> str:
+    """Spell out whatever a terminal would act on."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def run_async(work: Coroutine[Any, Any, T]) -> T:
+    # pika cannot run on the default loop of Windows.
+    with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+        return runner.run(work)
+
+
+def load_worker(reference: str) -> Worker:
+    """Find the worker that `module:name` refers to, looking in the current folder first."""
+    module_name, _, name = reference.rpartition(":")
+    module_name = ".".join(Path(module_name.removesuffix(".py")).parts)
+    if not name or not all(module_name.split(".")):
+        raise InvalidArgument(f"{reference!r} should name a module and its Worker, as in app:worker")
+    sys.path.insert(0, os.getcwd())
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise  # The module's own import is missing, and the traceback says where.
+        raise InvalidArgument(f"there is no module {module_name!r} in {os.getcwd()} or on the path") from None
+    if isinstance(worker := getattr(module, name, None), Worker):
+        return worker
+    found = [f"{module_name}:{key}" for key, value in vars(module).items() if isinstance(value, Worker)]
+    raise InvalidArgument(f"{reference} is not a Worker" + (f"; try {' or '.join(found)}" if found else ""))
+
+
+def log_to_stderr(level: str = "info") -> None:
+    """Does nothing to logging that the application has already set up."""
+    if level.upper() not in logging.getLevelNamesMapping():
+        raise InvalidArgument(f"--log-level takes debug, info, warning or error, not {level!r}")
+    logging.basicConfig(level=level.upper(), format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    if level.upper() != "DEBUG":  # It takes a dozen lines to say what mqdelay says in one.
+        logging.getLogger("pika").setLevel(logging.CRITICAL)
+
+
+def stop_signal() -> asyncio.Event:
+    """An event that SIGTERM or Ctrl-C sets. A second signal ends the process at once."""
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    signals = (signal.SIGTERM, signal.SIGINT)
+
+    def on_signal(*_: object) -> None:
+        for number in signals:
+            signal.signal(number, signal.SIG_DFL)
+        loop.call_soon_threadsafe(stop.set)
+
+    for number in signals:
+        signal.signal(number, on_signal)
+    return stop
+
+
+async def wait_for_server(client: Client, stop: asyncio.Event) -> bool:
+    """Let a daemon start before its server does. Returns False if it was stopped first."""
+
+    async def connect() -> None:
+        backoff = Backoff()
+        while True:
+            try:
+                return await client._use().declare([])
+            except Unavailable as error:
+                _log.warning("Waiting for %s: %s", client._address, error)
+                await backoff.pause()
+
+    connecting, stopping = asyncio.ensure_future(connect()), asyncio.ensure_future(stop.wait())
+    await asyncio.wait([connecting, stopping], return_when=asyncio.FIRST_COMPLETED)
+    stopping.cancel()
+    if connecting.cancel():
+        return False
+    connecting.result()
+    return True

@@ -1,0 +1,95 @@
+import os
+import sys
+from datetime import datetime
+from typing import Annotated
+
+import typer
+from pydantic_core import from_json
+
+from mqdelay._errors import InvalidArgument
+from mqdelay._limits import MAX_BODY_BYTES
+from mqdelay._outgoing import Receipt
+from mqdelay.cli import common
+
+TopicName = Annotated[str, typer.Argument(metavar="TOPIC")]
+
+
+def publish(
+    topic: TopicName,
+    body: Annotated[str, typer.Argument(metavar="JSON", help="The payload, or - to read standard input.")],
+    delay: Annotated[str | None, typer.Option(metavar="DURATION", help="Such as 30m or '90 days'.")] = None,
+    at: Annotated[str | None, typer.Option(metavar="TIME", help="Such as 2030-01-31T09:00+01:00.")] = None,
+    key: Annotated[
+        str | None, typer.Option(help="Replaces the topic's earlier message with this key.")
+    ] = None,
+    header: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="May be repeated.")] = None,
+    id: Annotated[str | None, typer.Option(help="Send again under an earlier message's id.")] = None,
+    url: common.Url = None,
+    timeout: common.Timeout = "10s",
+) -> None:
+    """Publish one message, and print its id and due time."""
+    if delay is not None and at is not None:
+        raise InvalidArgument("give --delay or --at, not both")
+    payload, headers = _read_json(body), dict(map(_read_header, header or []))
+    when = None if at is None else _read_time(at)
+    client = common.server_client(url, timeout)
+
+    async def send() -> Receipt:
+        try:
+            return await client.publish(topic, payload, delay=delay, at=when, key=key, headers=headers, id=id)
+        finally:
+            await client.close()
+
+    receipt = common.run_async(send())
+    typer.echo(f"{common.printable(receipt.id)} due {receipt.due_at.isoformat(timespec='milliseconds')}")
+
+
+def cancel(
+    topic: TopicName,
+    key: Annotated[str, typer.Option(help="The key that it was published with.")],
+    url: common.Url = None,
+    timeout: common.Timeout = "10s",
+) -> None:
+    """Withdraw the message with a key, if there is one."""
+    client = common.server_client(url, timeout)
+
+    async def send() -> None:
+        try:
+            await client.cancel(topic, key=key)
+        finally:
+            await client.close()
+
+    common.run_async(send())
+    typer.echo(f"Any {topic} message with key {key!r} is cancelled")
+
+
+def _read_json(argument: str) -> bytes:
+    data = sys.stdin.buffer.read(MAX_BODY_BYTES + 1) if argument == "-" else os.fsencode(argument)
+    if len(data) > MAX_BODY_BYTES:
+        raise InvalidArgument(f"the payload is over the limit of {MAX_BODY_BYTES:,} bytes")
+    try:
+        data = data.decode("utf-8-sig").encode()
+        from_json(data, allow_inf_nan=False)
+    except ValueError as error:
+        raise InvalidArgument(
+            f"""the payload is not UTF-8 JSON ({error}): quote it for the shell, as in '{{"order_id": 7}}'"""
+        ) from None
+    return data
+
+
+def _read_header(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise InvalidArgument(f"--header takes NAME=VALUE, not {text!r}")
+    return name, value
+
+
+def _read_time(text: str) -> datetime:
+    example = "write it as 2030-01-31T09:00+01:00, or as 2030-01-31T08:00Z for UTC"
+    try:
+        at = datetime.fromisoformat(text.strip().upper().replace(" UTC", "Z"))
+    except ValueError:
+        raise InvalidArgument(f"--at cannot read {text!r}: {example}") from None
+    if at.tzinfo is None:
+        raise InvalidArgument(f"--at {text!r} has no time zone: {example}")
+    return at

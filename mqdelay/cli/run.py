@@ -1,0 +1,64 @@
+import asyncio
+import logging
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from mqdelay._client import Client
+from mqdelay._durations import to_ms
+from mqdelay._worker import Worker
+from mqdelay.cli import common
+
+_log = logging.getLogger("mqdelay")
+
+
+def run(
+    references: Annotated[list[str], typer.Argument(metavar="MODULE:WORKER...", help="Such as app:worker.")],
+    url: common.Url = None,
+    grace: Annotated[str, typer.Option(metavar="DURATION", help="How long handlers get to finish.")] = "20s",
+    timeout: common.Timeout = "10s",
+    log_level: Annotated[str, typer.Option(metavar="LEVEL", help="debug, info, warning or error.")] = "info",
+) -> None:
+    """Run workers until SIGTERM or Ctrl-C."""
+    to_ms(grace)
+    workers = [common.load_worker(reference) for reference in references]
+    common.log_to_stderr(log_level)
+    # What a handler publishes is seen by its worker's hooks too.
+    hooks = dict.fromkeys(hook for worker in workers for hook in worker.hooks)
+    common.run_async(_serve(Client(common.require_url(url), timeout=timeout, hooks=hooks), workers, grace))
+    _abandon_stuck_handlers()
+
+
+async def _serve(client: Client, workers: Sequence[Worker], grace: str) -> None:
+    stop = common.stop_signal()
+
+    async def serve(worker: Worker) -> None:
+        try:
+            async with worker.running(client, grace=grace):
+                await stop.wait()
+                _log.info("Group %s is stopping; its handlers have %s to finish", worker.group, grace)
+        finally:
+            stop.set()
+
+    try:
+        if await common.wait_for_server(client, stop):
+            for outcome in await asyncio.gather(*map(serve, workers), return_exceptions=True):
+                if outcome:
+                    raise outcome
+    finally:
+        await client.close()
+
+
+def _abandon_stuck_handlers() -> None:
+    """Python would wait for a plain handler for ever, though its message has been given back."""
+    threads = [thread for thread in threading.enumerate() if thread.name.startswith("mqdelay ")]
+    for thread in threads:
+        thread.join(0.1)
+    if any(thread.is_alive() and not thread.daemon for thread in threads):
+        logging.shutdown()
+        sys.stdout.flush()
+        os._exit(0)

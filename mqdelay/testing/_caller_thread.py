@@ -1,0 +1,30 @@
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class CallerThread(Executor):
+    """Runs plain handlers on the test's own thread, where its database transaction is visible."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future: Future[T] = Future()
+        self._jobs.put((partial(fn, *args, **kwargs), future))
+        return future
+
+    def work_until(self, finished: Future[T]) -> T:
+        finished.add_done_callback(lambda _: self._jobs.put(None))
+        while job := self._jobs.get():
+            call, future = job
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(call())
+                except BaseException as error:
+                    future.set_exception(error)
+        return finished.result()

@@ -1,0 +1,167 @@
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from concurrent.futures import Executor
+from contextlib import AsyncExitStack, contextmanager
+from datetime import UTC, datetime
+from functools import partial
+from typing import Self, TypeVar
+
+from mqdelay._blocking import BlockingCalls, LoopThread
+from mqdelay._client import Client
+from mqdelay._clock import to_datetime, to_epoch_ms
+from mqdelay._durations import Duration, to_ms
+from mqdelay._errors import ConfigurationError
+from mqdelay._worker import Worker
+from mqdelay.backends.memory.backend import MemoryBackend
+from mqdelay.backends.memory.store import Store
+from mqdelay.backends.memory.subscription import MemorySubscription
+from mqdelay.backends.memory.timers import Heap
+from mqdelay.hooks import Hook, Run
+from mqdelay.testing._caller_thread import CallerThread
+
+T = TypeVar("T")
+
+
+class _SteppedSubscription(MemorySubscription):
+    """Fetches only when told to, so that handlers run only inside `advance`."""
+
+    changed: asyncio.Event | None = None
+
+    def wake(self) -> None:
+        if self.changed:
+            self.changed.set()
+
+
+class _SteppedBackend(MemoryBackend):
+    subscription_type = _SteppedSubscription
+
+    async def run_what_is_due(self) -> None:
+        changed = asyncio.Event()
+        while True:
+            changed.clear()
+            for subscription in self.subscriptions:
+                assert isinstance(subscription, _SteppedSubscription)
+                subscription.changed = changed
+                subscription.fetch()
+            if not any(subscription.held for subscription in self.subscriptions):
+                return
+            await changed.wait()
+
+
+class _Recorder(Hook):
+    def __init__(self) -> None:
+        self.runs: list[Run] = []
+
+    @contextmanager
+    def handling(self, run: Run) -> Iterator[None]:
+        self.runs.append(run)
+        yield
+
+
+class VirtualClient(Client):
+    """A client with a store of its own and a clock that you move. It runs the workers given.
+
+    Use `async with`; or a plain `with`, which gives the same methods without `await`.
+    """
+
+    def __init__(self, *workers: Worker, start: datetime | None = None, hooks: Iterable[Hook] = ()) -> None:
+        self._now_ms = to_epoch_ms(start or datetime.now(UTC).replace(microsecond=0))
+        self._recorder = _Recorder()
+        super().__init__("memory://", hooks=[self._recorder, *hooks], clock=lambda: self._now_ms * 1_000_000)
+        self._backend = self._stepped = _SteppedBackend(Store(Heap(), lambda: self._now_ms), self._clock)
+        self._workers = workers
+        self._running = AsyncExitStack()
+        self._plain: BlockingVirtualClient | None = None
+
+    @property
+    def now(self) -> datetime:
+        return to_datetime(self._now_ms)
+
+    @property
+    def runs(self) -> list[Run]:
+        """Every attempt so far, in the order they started."""
+        return list(self._recorder.runs)
+
+    async def advance(self, duration: Duration) -> list[Run]:
+        """Move the clock, running what falls due on the way, retries too. Returns those runs.
+
+        A failed `assert` in a handler is raised here. Any other error is in its run's `error`.
+        """
+        self._use()
+        if self._workers and not self._stepped.subscriptions:
+            raise ConfigurationError("the workers are not running: enter the VirtualClient with `async with`")
+        target_ms = self._now_ms + to_ms(duration)
+        store, runs, first = self._stepped.store, self._recorder.runs, len(self._recorder.runs)
+        while True:
+            checked = len(runs)
+            store.promote()
+            await self._stepped.run_what_is_due()
+            for run in runs[checked:]:
+                if isinstance(run.error, AssertionError) or not isinstance(run.error, Exception | None):
+                    raise run.error
+            wake_ms = store.timers.next_wake_ms()
+            if wake_ms is None or wake_ms > target_ms:
+                self._now_ms = target_ms
+                return runs[first:]
+            self._now_ms = wake_ms
+
+    async def __aenter__(self) -> Self:
+        await super().__aenter__()
+        async with AsyncExitStack() as running:
+            for worker in self._workers:
+                await running.enter_async_context(worker.running(self, grace="0s"))
+            self._running = running.pop_all()
+        return self
+
+    async def close(self) -> None:
+        await self._running.aclose()
+        await super().close()
+
+    def __enter__(self) -> "BlockingVirtualClient":
+        self._plain = BlockingVirtualClient(self)
+        self._plain._open()
+        return self._plain
+
+    def __exit__(self, *exc_info: object) -> None:
+        assert self._plain
+        self._plain._close()
+
+    def _threads(self, count: int, name: str) -> Executor:
+        return self._plain._caller if self._plain else super()._threads(count, name)
+
+
+class BlockingVirtualClient(BlockingCalls):
+    """What `with VirtualClient(...)` gives. Plain handlers run on the thread that calls `advance`."""
+
+    def __init__(self, client: VirtualClient) -> None:
+        self._client = client
+        self._caller = CallerThread()
+        self._thread = LoopThread()
+
+    @property
+    def now(self) -> datetime:
+        return self._client.now
+
+    @property
+    def runs(self) -> list[Run]:
+        return self._client.runs
+
+    def advance(self, duration: Duration) -> list[Run]:
+        """See `VirtualClient.advance`."""
+        return self._caller.work_until(self._thread.submit(partial(self._client.advance, duration)))
+
+    def _call(self, call: Callable[[Client], Awaitable[T]]) -> T:
+        return self._thread.submit(partial(call, self._client)).result()
+
+    def _open(self) -> None:
+        try:
+            self._call(lambda client: client.__aenter__())
+        except BaseException:
+            self._thread.stop()
+            raise
+
+    def _close(self) -> None:
+        try:
+            self._call(lambda client: client.close())
+        finally:
+            self._thread.stop()

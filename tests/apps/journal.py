@@ -1,0 +1,36 @@
+"""Workers for tests that need a process: the body says what to do, and a file says what was done."""
+
+import asyncio
+import json
+import os
+import signal
+import time
+
+from mqdelay import Worker
+
+worker = Worker("a")
+plain_worker = Worker("a")
+
+
+def note(event, message):
+    entry = {"event": event, "id": message.id, "body": message.body, "attempt": message.attempt}
+    with open(os.environ["JOURNAL"], "a") as journal:
+        journal.write(json.dumps(entry) + "\n")
+
+
+@worker.on("other")
+@worker.on("order", concurrency=8)
+async def obey(message):
+    note("start", message)
+    if message.body.get("kill"):
+        await asyncio.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGKILL)
+    await asyncio.sleep(message.body.get("sleep", 0))
+    note("end", message)
+
+
+@plain_worker.on("order")
+def obey_plainly(message):
+    note("start", message)
+    time.sleep(message.body["sleep"])
+    note("end", message)

@@ -1,0 +1,111 @@
+"""Servers that go away, and connections that break or fall silent."""
+
+import asyncio
+
+import pytest
+
+from mqdelay import Client, NotSent, OutcomeUnknown, Outgoing, PublishError, PublishManyError, Unavailable
+from tests.servers import Proxy
+from tests.support import eventually
+
+pytestmark = pytest.mark.targets(where=lambda target: target.server_key)
+
+
+@pytest.fixture
+def proxy(site):
+    return site.enter_context(Proxy(site.url))
+
+
+async def test_what_was_reported_not_sent_never_goes_out(site, mq, proxy):
+    seen = await site.record()
+    proxy.refuse()
+    cut_off = Client(proxy.url, timeout="2s")
+    site.push_async_callback(cut_off.close)
+    with pytest.raises(NotSent):
+        await cut_off.publish("order", "never")
+
+    proxy.heal()
+
+    async def published():
+        try:
+            return await cut_off.publish("order", "later")
+        except NotSent:
+            return None
+
+    await eventually(published)
+    assert await seen.up_to_now(mq) == ["later"]
+
+
+@pytest.mark.parametrize("fault", ["refuse", "stall"])
+async def test_connecting_to_a_dead_server_fails_rather_than_hangs(proxy, fault):
+    getattr(proxy, fault)()
+    with pytest.raises(Unavailable):
+        async with Client(proxy.url, timeout="1s"):
+            pass
+
+
+async def test_a_silent_server_leaves_the_outcome_unknown(site, mq, proxy):
+    seen = await site.record()
+    stalled = await site.client(proxy.url, timeout="2s")
+    await stalled.publish("order", "before")
+    proxy.stall()
+    with pytest.raises(OutcomeUnknown) as failure:
+        await stalled.publish("order", "unknown")
+
+    proxy.cut()
+    proxy.heal()
+    await mq.publish("order", "unknown", id=failure.value.id)
+    await eventually(lambda: failure.value.id in [message.id for message in seen.messages])
+
+
+async def test_a_failed_batch_gives_each_outcome(site, proxy):
+    stalled = await site.client(proxy.url, timeout="2s")
+    await stalled.publish("order", "before")
+    proxy.stall()
+    with pytest.raises(PublishManyError) as failure:
+        await stalled.publish_many(Outgoing("order", n, id=str(n)) for n in range(5000))
+
+    outcomes = failure.value.outcomes
+    assert [outcome.id for outcome in outcomes] == [str(n) for n in range(5000)]
+    assert all(isinstance(outcome, PublishError) for outcome in outcomes)
+    assert (type(outcomes[0]), type(outcomes[-1])) == (OutcomeUnknown, NotSent)
+
+
+async def test_a_cut_in_mid_handler_brings_the_same_id_again(site, mq, proxy):
+    def act(message):
+        if len(seen.messages) == 1:
+            proxy.refuse()
+
+    seen = await site.record(url=proxy.url, act=act)
+    receipt = await mq.publish("order", "twice")
+    await seen.wait_for(1)
+    await eventually(lambda: not seen.worker.healthy)
+    other = await site.record()
+    await other.wait_for(1)
+    assert [(m.id, m.attempt) for m in seen.messages + other.messages] == [(receipt.id, 1)] * 2
+
+    proxy.heal()
+    await eventually(lambda: seen.worker.healthy)
+
+
+async def test_a_worker_resumes_after_a_silent_stall(site, mq, proxy):
+    seen = await site.record(url=proxy.url)
+    proxy.stall()
+    await mq.publish("order", "during", delay="100ms")
+    await asyncio.sleep(1.5)
+    proxy.heal()
+    assert (await seen.wait_for(1))[0] == "during"
+
+
+@pytest.mark.targets(where=lambda target: target.keeps_confirmed_through_a_kill)
+@pytest.mark.timeout(400)
+async def test_killing_the_server_loses_nothing(site, mq, server):
+    seen = await site.record()
+    await mq.publish_many(Outgoing("order", n, delay=f"{2000 + 10 * n}ms") for n in range(100))
+    await asyncio.to_thread(server.kill)
+    await asyncio.to_thread(server.start_again)
+
+    await eventually(lambda: set(seen.bodies) == set(range(100)), 240)
+    assert not seen.early
+    await mq.publish("order", "after")
+    await eventually(lambda: "after" in seen.bodies)

@@ -1,0 +1,128 @@
+"""Retries, snoozes and dead letters."""
+
+import asyncio
+from contextlib import aclosing
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+from mqdelay import Reject, Retry, Snooze, Topic
+from mqdelay.backends.seam import Inbox
+from tests.support import dead_letters, eventually, wait_for_dead
+
+
+def fail_until(attempt):
+    def act(message):
+        if message.attempt < attempt and message.body == "flaky":
+            raise RuntimeError("not yet")
+
+    return act
+
+
+def reject(message):
+    raise Reject(f"no {message.body}")
+
+
+async def test_a_retry_reaches_only_the_group_that_failed(site, mq):
+    failing = await site.record("a", act=fail_until(4), retry=["50ms"] * 3)
+    other = await site.record("b")
+    receipt = await mq.publish("order", "flaky", headers={"tenant": "t"})
+
+    await failing.wait_for(4)
+    expected = [(receipt.id, attempt, {"tenant": "t"}) for attempt in (1, 2, 3, 4)]
+    assert [(m.id, m.attempt, m.headers) for m in failing.messages] == expected
+    assert await other.up_to_now(mq) == ["flaky"]
+
+
+async def test_five_retries_with_the_same_wait_all_arrive(site, mq):
+    seen = await site.record(act=fail_until(6), retry=["100ms"] * 5)
+    await mq.publish("order", "flaky", delay="100ms")
+    await seen.wait_for(6)
+    assert [message.attempt for message in seen.messages] == [1, 2, 3, 4, 5, 6]
+
+
+async def test_a_retry_waits_as_long_as_it_asks(site, mq):
+    failed_at = []
+
+    def act(message):
+        failed_at.append(datetime.now(UTC))
+        if message.attempt == 1:
+            raise Retry(after="500ms")
+
+    seen = await site.record(act=act, retry=["1d"])
+    await mq.publish("order", 1, delay="1s")
+    await seen.wait_for(2)
+    assert failed_at[0] + timedelta(milliseconds=500) <= seen.messages[1].due_at <= failed_at[1]
+
+
+async def test_a_snooze_uses_no_attempt(site, mq):
+    def act(message):
+        if len(seen.messages) < 4:
+            raise Snooze("50ms")
+
+    seen = await site.record(act=act, retry=[])
+    await mq.publish("order", 1)
+    await seen.wait_for(4)
+    assert [message.attempt for message in seen.messages] == [1, 1, 1, 1]
+
+
+async def test_the_last_failure_goes_to_dead_letters_and_stays(site, mq):
+    await site.record("a", act=fail_until(99), retry=["20ms"])
+    other = await site.record("b")
+    receipt = await mq.publish("order", "flaky", headers={"tenant": "t"})
+
+    [letter] = await wait_for_dead(mq, 1)
+    assert (letter.id, letter.body, letter.headers) == (receipt.id, b'"flaky"', {"tenant": "t"})
+    assert (letter.attempt, letter.error) == (2, "RuntimeError: not yet")
+    await other.wait_for(1)
+    assert await dead_letters(mq, "b") == []
+    assert await wait_for_dead(mq, 1) == [letter]
+
+
+async def test_any_error_text_can_be_stored(site, mq):
+    def act(message):
+        raise Reject("\0\udc80" + "é" * 500_000)
+
+    await site.record(act=act)
+    await mq.publish("order", 1)
+    [letter] = await wait_for_dead(mq, 1)
+    assert letter.error.startswith("Reject: ") and letter.error.endswith("éé")
+
+
+async def test_a_handler_that_overruns_its_timeout_has_failed(site, mq):
+    await site.record(act=lambda message: asyncio.sleep(600), timeout="50ms", retry=[])
+    await mq.publish("order", 1)
+    [letter] = await wait_for_dead(mq, 1)
+    assert letter.error == "TimeoutError: the handler ran past its timeout of 0.05s"
+
+
+async def test_unreadable_payloads_are_kept_intact_and_the_next_one_runs(site, mq):
+    seen = await site.record("a", [Topic("order", int)])
+    bad = [b"{not json", b'"a string"', b"\xff\xfe", b"[" * 100_000]
+    for body in [*bad, b"7"]:
+        await mq.publish(Topic("order", bytes), body)
+
+    assert await seen.wait_for(1) == [7]
+    letters = await wait_for_dead(mq, len(bad))
+    assert sorted(letter.body for letter in letters) == sorted(bad)
+    assert all("does not fit topic 'order'" in letter.error and letter.attempt == 1 for letter in letters)
+
+
+async def test_a_dead_letter_is_dropped_replayed_to_its_group_or_left(site, mq):
+    broken = True
+    seen = await site.record("a", act=lambda message: reject(message) if broken else None)
+    other = await site.record("b")
+    for body in ["drop", "replay", "leave"]:
+        await mq.publish("order", body)
+    await wait_for_dead(mq, 3)
+
+    broken = False
+    async with aclosing(mq._backend.admin.dead_letters(Inbox("a", "order"))) as letters:
+        async for letter in letters:
+            if letter.envelope.body == b'"drop"':
+                letter.ack()
+            elif letter.envelope.body == b'"replay"':
+                await letter.replace(replace(letter.envelope, error=None))
+
+    await eventually(lambda: seen.bodies.count("replay") == 2)
+    assert [letter.body for letter in await wait_for_dead(mq, 1)] == [b'"leave"']
+    assert sorted(await other.up_to_now(mq)) == ["drop", "leave", "replay"]

@@ -1,0 +1,93 @@
+"""Workers that stop, and workers that die."""
+
+import asyncio
+import signal
+
+import pytest
+
+from mqdelay import Outgoing
+from tests.support import Recorder, dead_letters, declare, eventually, wait_for_dead
+
+in_processes = pytest.mark.targets(where=lambda target: target.crosses_processes)
+
+
+async def test_a_handler_finishes_within_the_grace_period(site, mq):
+    finished = []
+
+    async def act(message):
+        await asyncio.sleep(0.3)
+        finished.append(message.body)
+
+    first = Recorder(act=act)
+    async with first.worker.running(mq, grace="1m"):
+        await mq.publish("order", "once")
+        await first.wait_for(1)
+        assert first.worker.healthy
+    assert finished == ["once"]
+    assert not first.worker.healthy
+    assert await (await site.record()).up_to_now(mq) == []
+
+
+async def test_any_number_of_shutdowns_costs_no_attempt(site, mq):
+    await declare(mq)
+    await mq.publish_many(Outgoing("order", n) for n in range(3))
+    for _ in range(7):
+        stuck = Recorder(act=lambda message: asyncio.Event().wait(), concurrency=3, retry=[])
+        async with stuck.worker.running(mq, grace="0s"):
+            await stuck.wait_for(3)
+
+    seen = await site.record(retry=[])
+    assert sorted(await seen.wait_for(3)) == [0, 1, 2]
+    assert {message.attempt for message in seen.messages} == {1}
+    assert await dead_letters(mq) == []
+
+
+async def test_a_worker_that_turns_slow_gives_up_what_it_read_ahead(site, mq):
+    def act(message):
+        return asyncio.Event().wait() if message.body == "slow" else None
+
+    busy = await site.record(act=act, concurrency=4)
+    await mq.publish_many(Outgoing("order", "quick") for _ in range(200))
+    await busy.wait_for(200)
+    await mq.publish_many(Outgoing("order", "slow") for _ in range(100))
+    await busy.wait_for(204)
+
+    free = await site.record()
+    await free.wait_for(100 - 2 * 4)
+
+
+@in_processes
+async def test_sigterm_finishes_what_it_can_and_gives_back_the_rest(site, mq):
+    worker = site.process("run", "tests.apps.journal:worker", "--grace", "3s")
+    await mq.publish("order", {"sleep": 600})
+    await eventually(lambda: site.journal("start"))
+    await mq.publish("order", {"sleep": 1})
+    await eventually(lambda: len(site.journal("start")) == 2)
+
+    worker.send_signal(signal.SIGTERM)
+    assert await asyncio.to_thread(worker.wait, 60) == 0
+    assert [entry["body"] for entry in site.journal("end")] == [{"sleep": 1}]
+    seen = await site.record()
+    assert await seen.up_to_now(mq) == [{"sleep": 600}]
+    assert seen.messages[0].attempt == 1
+
+
+@in_processes
+@pytest.mark.timeout(400)
+async def test_a_message_that_kills_the_process_dies_alone(site, mq):
+    await declare(mq, "a", "order")
+    await declare(mq, "a", "other")
+    good = [Outgoing("order" if n % 4 else "other", {"n": n, "sleep": 0.05}) for n in range(100)]
+    await mq.publish_many([*good[:30], Outgoing("order", {"kill": True}), *good[30:]])
+
+    workers = [site.process("run", "tests.apps.journal:worker")]
+
+    async def supervise():
+        if workers[-1].poll() is not None:
+            workers.append(site.process("run", "tests.apps.journal:worker"))
+        return len({entry["body"]["n"] for entry in site.journal("end")}) == 100 and await dead_letters(mq)
+
+    await eventually(supervise, 360)
+    [letter] = await wait_for_dead(mq, 1)
+    assert (letter.body, "worker died" in letter.error) == (b'{"kill":true}', True)
+    assert await dead_letters(mq, "a", "other") == []

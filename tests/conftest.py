@@ -1,0 +1,113 @@
+"""Runs each test that takes `site` on every target, and checks every test for leaks.
+
+Narrow a test with `@pytest.mark.targets("rabbitmq-4.3")` or `@pytest.mark.targets(where=predicate)`,
+and a run with `-k rabbitmq-4.3`.
+"""
+
+import asyncio
+import gc
+import os
+import threading
+from contextlib import ExitStack
+
+import pytest
+
+from tests.servers import NoEngine
+from tests.support import Site
+from tests.targets import all_targets
+
+TARGETS = all_targets()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "targets(*names, where=None): the targets that a test applies to")
+    config.addinivalue_line(
+        "markers", "names(topics, groups): what a test uses, for servers that must be told"
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "target" not in metafunc.fixturenames:
+        return
+    targets = TARGETS
+    for mark in metafunc.definition.iter_markers("targets"):
+        assert set(mark.args) <= {target.name for target in TARGETS}, f"unknown target in {mark.args}"
+        applies = mark.kwargs.get("where", lambda target, names=mark.args: target.name in names)
+        targets = [target for target in targets if applies(target)]
+    # One process runs all the tests of a server, one at a time, so that any of them may kill it.
+    params = [
+        pytest.param(t, id=t.name, marks=pytest.mark.xdist_group(t.server_key or t.name)) for t in targets
+    ]
+    metafunc.parametrize("target", params)
+
+
+def enter_server(stack, server):
+    try:
+        return stack.enter_context(server)
+    except NoEngine as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"needs a real server, and {error}")
+
+
+@pytest.fixture(scope="session")
+def shared_server():
+    """`shared_server(key, make)` starts a server on first use, and keeps it for the session."""
+    servers = {}
+    with ExitStack() as stack:
+
+        def get(key, make):
+            if key not in servers:
+                servers[key] = enter_server(stack, make())
+            return servers[key]
+
+        yield get
+
+
+@pytest.fixture
+def own_server():
+    """`own_server(RabbitMQ(...))` starts a server for this test alone."""
+    with ExitStack() as stack:
+        yield lambda server: enter_server(stack, server)
+
+
+@pytest.fixture
+def server(target, shared_server):
+    return shared_server(target.server_key, target.new_server) if target.server_key else None
+
+
+@pytest.fixture
+async def site(request, target, server, tmp_path, no_leaked_tasks):
+    mark = request.node.get_closest_marker("names")
+    names = {"topics": ["order", "other"], "groups": ["a", "b"], **(mark.kwargs if mark else {})}
+    with target.fresh_url(server, tmp_path, **names) as url:
+        async with Site(url, tmp_path) as site:
+            yield site
+
+
+@pytest.fixture
+async def mq(site):
+    return await site.client()
+
+
+@pytest.fixture
+async def no_leaked_tasks():
+    unhandled = []
+    asyncio.get_running_loop().set_exception_handler(lambda loop, context: unhandled.append(context))
+    yield
+    await asyncio.sleep(0)
+    gc.collect(1)
+    assert not asyncio.all_tasks() - {asyncio.current_task()}
+    assert not unhandled
+
+
+@pytest.fixture(autouse=True)
+def no_leaked_threads():
+    before = set(threading.enumerate())
+    yield
+    started = [
+        thread for thread in set(threading.enumerate()) - before if "pytest_timeout" not in thread.name
+    ]
+    for thread in started:
+        thread.join(5)
+    assert not [thread.name for thread in started if thread.is_alive()]

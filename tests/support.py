@@ -1,0 +1,117 @@
+"""What tests drive the product with."""
+
+import asyncio
+import inspect
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import AsyncExitStack, aclosing
+from datetime import UTC, datetime
+from pathlib import Path
+
+from mqdelay import Client, Worker
+from mqdelay.backends.seam import Inbox
+
+ROOT = Path(__file__).parent.parent
+
+
+async def eventually(check, seconds=60):
+    """Wait for `check()`, plain or async, to be true. The deadline is there to end a failing test."""
+    deadline = time.monotonic() + seconds
+    while True:
+        result = check()
+        if result := (await result if inspect.isawaitable(result) else result):
+            return result
+        assert time.monotonic() < deadline, f"never became true: {inspect.getsource(check).strip()}"
+        await asyncio.sleep(0.02)
+
+
+class Recorder:
+    """A worker that notes each message, and then does `act` with it."""
+
+    def __init__(self, group="a", topics=("order",), act=None, **options):
+        self.messages = []
+        self.early = []
+        self.worker = Worker(group)
+        self._act = act
+        for topic in topics:
+            self.worker.on(topic, **options)(self._handle)
+
+    async def _handle(self, message):
+        if datetime.now(UTC) < message.due_at:
+            self.early.append(message)
+        self.messages.append(message)
+        if self._act and inspect.isawaitable(result := self._act(message)):
+            await result
+
+    @property
+    def bodies(self):
+        return [message.body for message in self.messages]
+
+    async def wait_for(self, count, seconds=60):
+        await eventually(lambda: len(self.messages) >= count, seconds)
+        assert not self.early
+        return self.bodies
+
+    async def up_to_now(self, mq, delay="300ms", topic="order"):
+        """All the bodies that come before a marker that is due after `delay`."""
+        marker = f"marker {time.monotonic()}"
+        await mq.publish(topic, marker, delay=delay)
+        await eventually(lambda: marker in self.bodies)
+        await asyncio.sleep(0.2)  # Messages that are due together may run in any order.
+        assert not self.early
+        return [body for body in self.bodies if not str(body).startswith("marker ")]
+
+
+class Site(AsyncExitStack):
+    """An unused URL, and whatever a test starts on it."""
+
+    def __init__(self, url, folder):
+        super().__init__()
+        self.url = url
+        self.folder = folder
+
+    async def client(self, url=None, **options):
+        return await self.enter_async_context(Client(url or self.url, **options))
+
+    async def run(self, worker, url=None, **options):
+        """Run a worker, on a client of its own, until the test ends."""
+        await self.enter_async_context(worker.running(await self.client(url, **options), grace="1s"))
+
+    async def record(self, *args, url=None, **options):
+        recorder = Recorder(*args, **options)
+        await self.run(recorder.worker, url)
+        return recorder
+
+    def process(self, *arguments, url=None, **environment):
+        """Start the command. `tests.apps.journal:worker` writes to `journal()`."""
+        environment = {"MQDELAY_URL": url or self.url, "JOURNAL": str(self.folder / "journal"), **environment}
+        command = [sys.executable, "-m", "mqdelay", *arguments]
+        process = subprocess.Popen(command, cwd=ROOT, env=os.environ | environment)
+        self.callback(process.wait)
+        self.callback(process.kill)
+        return process
+
+    def journal(self, event):
+        path = self.folder / "journal"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [entry for entry in map(json.loads, lines) if entry["event"] == event]
+
+
+async def declare(mq, group="a", topic="order"):
+    await mq._backend.declare([Inbox(group, topic)])
+
+
+async def dead_letters(mq, group="a", topic="order"):
+    async with aclosing(mq._backend.admin.dead_letters(Inbox(group, topic))) as letters:
+        return [letter.envelope async for letter in letters]
+
+
+async def wait_for_dead(mq, count, group="a", topic="order"):
+    async def enough():
+        letters = await dead_letters(mq, group, topic)
+        return letters if len(letters) >= count else None
+
+    return await eventually(enough)
