@@ -10,6 +10,8 @@ from testcontainers.core.network import Network
 from .base import LOOPBACK, require_engine
 from .rabbitmq import AMQP, RabbitMQ
 
+INETRC = "/etc/rabbitmq/inetrc"
+
 
 class Node(RabbitMQ):
     """Clients reach a node over the default network, and its peers over the cluster's own."""
@@ -26,9 +28,12 @@ class Node(RabbitMQ):
 
     def configure(self, container: DockerContainer) -> None:
         super().configure(container)
-        container.with_env("RABBITMQ_ERLANG_COOKIE", self.cluster.cookie)
-        # With no outside resolver, looking up a peer that is gone fails at once.
-        container.with_kwargs(hostname=self.hostname, dns=[LOOPBACK])
+        container.with_envs(RABBITMQ_ERLANG_COOKIE=self.cluster.cookie, ERL_INETRC=INETRC)
+        # A partition takes the node's own name out of /etc/hosts, and rabbitmqctl needs it.
+        own_name = f'{{host, {{127,0,0,1}}, ["{self.hostname}"]}}.\n{{lookup, [file, native]}}.\n'
+        container.with_copy_into_container(own_name.encode(), INETRC)
+        # Looking up a peer that is gone must fail soon, and without asking an outside resolver.
+        container.with_kwargs(hostname=self.hostname, dns=[LOOPBACK], dns_opt=["timeout:1", "attempts:1"])
 
     def after_create(self) -> None:
         self.cluster.heal(self)
