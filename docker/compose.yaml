@@ -1,0 +1,56 @@
+# Servers to try mqdelay on, reachable from this machine only.
+#
+#   docker compose -f docker/compose.yaml up --wait            amqp://guest:guest@127.0.0.1/
+#   docker compose -f docker/compose.yaml up --wait redis      redis://127.0.0.1
+#   docker compose -f docker/compose.yaml up --wait postgres   postgresql://postgres:postgres@127.0.0.1/postgres
+name: mqdelay
+
+services:
+  rabbitmq:
+    image: rabbitmq:4.3-management
+    hostname: rabbitmq # A node files its data under its host name, so the name must not change.
+    ports:
+      - 127.0.0.1:5672:5672
+      - 127.0.0.1:15672:15672
+    volumes:
+      - rabbitmq:/var/lib/rabbitmq
+      - ./advanced.config:/etc/rabbitmq/advanced.config:ro
+    healthcheck:
+      # Not rabbitmq-diagnostics: run as root during the first boot, it writes a cookie the node cannot read.
+      test: [CMD, bash, -c, ": < /dev/tcp/127.0.0.1/5672"]
+      interval: 2s
+      retries: 60
+
+  redis:
+    profiles: [redis]
+    image: redis:7.0
+    # Waiting messages must survive a restart, and must never be evicted to make room.
+    command: redis-server --appendonly yes --maxmemory-policy noeviction --protected-mode no
+    ports:
+      - 127.0.0.1:6379:6379
+    volumes:
+      - redis:/data
+    healthcheck:
+      test: redis-cli ping | grep PONG
+      interval: 2s
+      retries: 60
+
+  postgres:
+    profiles: [postgres]
+    image: postgres:15
+    environment:
+      POSTGRES_PASSWORD: postgres
+    stop_signal: SIGINT
+    ports:
+      - 127.0.0.1:5432:5432
+    volumes:
+      - postgres:/var/lib/postgresql/data
+    healthcheck:
+      test: pg_isready --host 127.0.0.1
+      interval: 2s
+      retries: 60
+
+volumes:
+  rabbitmq:
+  redis:
+  postgres:
