@@ -1,0 +1,127 @@
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from mqdelay._errors import ConfigurationError, Unsupported
+from mqdelay._limits import MAX_DELAY_MS
+from mqdelay.backends import take_ledger
+from mqdelay.backends.address import Address
+from mqdelay.backends.ledger import MAX_KEYED_DELAY_MS, LedgerKeys
+from mqdelay.backends.rabbitmq import wire
+from mqdelay.backends.rabbitmq.admin import RabbitAdmin
+from mqdelay.backends.rabbitmq.delivery import RabbitDelivery
+from mqdelay.backends.rabbitmq.endpoints import take_endpoints
+from mqdelay.backends.rabbitmq.forwarder import Forwarder
+from mqdelay.backends.rabbitmq.key_ledger import StreamLedger
+from mqdelay.backends.rabbitmq.link import Link
+from mqdelay.backends.rabbitmq.publisher import Publisher
+from mqdelay.backends.rabbitmq.reader import Received
+from mqdelay.backends.rabbitmq.routing import STRATEGIES, Router
+from mqdelay.backends.rabbitmq.standing_reader import StandingReader
+from mqdelay.backends.rabbitmq.sweeper import Sweeper
+from mqdelay.backends.rabbitmq.topology import TO_TOPICS, Part, UsersExchange
+from mqdelay.backends.seam import Delivery, Envelope, Inbox, Keys, Settings, Subscription
+
+_log = logging.getLogger("mqdelay")
+
+
+class RabbitBackend:
+    """Publishes and consumes on separate connections, so that a blocked publisher does not stop acks."""
+
+    def __init__(self, address: Address, settings: Settings) -> None:
+        self.clock = settings.clock
+        self.router = Router(settings.namespace, address.take_choice("delay", list(STRATEGIES)))
+        self.forwarder = _take_forwarder(address)
+        """Where messages go if the URL names an exchange of the user's."""
+
+        endpoints = take_endpoints(address, settings.timeout)
+        self.outbound = Link(endpoints, settings.timeout)
+        self.inbound = Link(endpoints, settings.timeout)
+        self.publisher = Publisher(self.outbound, self.clock)
+        self.sweeper = Sweeper(self.outbound, self.publisher, self.router)
+        self.admin = RabbitAdmin(self.inbound, self.router.topology, self.send, self.clock)
+
+        streams = StreamLedger(self.router.topology, self.inbound, self.publisher, self.clock)
+        self.ledger = take_ledger(address, settings) or streams
+        self._keys = LedgerKeys(self.ledger, self.publish, settings.timeout, self._agree_on_keys)
+
+        guarantees = self.router.strategy.guarantees
+        # A worker waits again for what is left of a long delay; other consumers would get it early.
+        longest_ms = guarantees.max_delay_ms if self.forwarder else MAX_DELAY_MS
+        self.guarantees = replace(guarantees, max_delay_ms=longest_ms, max_keyed_delay_ms=MAX_KEYED_DELAY_MS)
+
+    @property
+    def keys(self) -> Keys:
+        if self.forwarder:
+            raise Unsupported(
+                "keys do not work with ?exchange=, since only an mqdelay worker can honour a cancel: "
+                "publish without the option, and have a worker forward each message to the exchange"
+            )
+        return self._keys
+
+    async def declare(self, inboxes: Sequence[Inbox]) -> None:
+        if inboxes:
+            self._refuse_if_publish_only()
+            parts = [*self.router.base, *map(self.router.topology.inbox, inboxes)]
+            await self.inbound.persist(lambda: self.inbound.declare(parts, again=True))
+            return
+        parts = list(self.router.base)
+        if self.forwarder and self.forwarder.exchange:
+            parts.append(Part("the user's exchange", (UsersExchange(self.forwarder.exchange),)))
+        await self.outbound.persist(lambda: self.outbound.declare(parts))
+
+    def publish(self, envelope: Envelope) -> asyncio.Future[None]:
+        if self.forwarder is None:
+            return self.send(envelope, TO_TOPICS)
+        self.sweeper.start()  # There may be no worker to do it.
+        return self.send(envelope, replace(self.forwarder, topic=envelope.topic).to)
+
+    def send(self, envelope: Envelope, to: str) -> asyncio.Future[None]:
+        properties, route_for = wire.to_properties(envelope), partial(self.router.route, to)
+        due_ms = envelope.due_ms if envelope.error is None else 0
+        return self.publisher.publish(envelope.topic, envelope.body, properties, due_ms, route_for)
+
+    async def subscribe(
+        self, inbox: Inbox, capacity: int, deliver: Callable[[Delivery], None]
+    ) -> Subscription:
+        def receive(received: Received) -> None:
+            try:
+                envelope = wire.to_envelope(
+                    inbox.topic, received.properties, received.body, self.clock.now_ms()
+                )
+            except wire.Unreadable as error:
+                _log.error("A message in %s goes to dead letters as it is: %s", part.name, error)
+                received.set_aside()
+            else:
+                deliver(RabbitDelivery(envelope, received, inbox, self.send))
+
+        self._refuse_if_publish_only()
+        part = self.router.topology.inbox(inbox)
+        reader = StandingReader(self.inbound, [self.router.topology.core, part], part.name, capacity, receive)
+        await reader.start()
+        self.sweeper.watch(reader, inbox)
+        return reader
+
+    async def close(self) -> None:
+        await self.sweeper.close()
+        await self.publisher.close()
+        await self.ledger.close()
+        await asyncio.gather(self.outbound.close(), self.inbound.close())
+
+    async def _agree_on_keys(self, identity: str) -> None:
+        await self.outbound.persist(lambda: self.outbound.declare([self.router.topology.key_store(identity)]))
+
+    def _refuse_if_publish_only(self) -> None:
+        if self.forwarder:
+            raise Unsupported("a URL with ?exchange= only publishes: run workers on one without it")
+
+
+def _take_forwarder(address: Address) -> Forwarder | None:
+    exchange = address.take("exchange")
+    if exchange is None:
+        if address.take("unroutable") is not None:
+            raise ConfigurationError("?unroutable= applies only with ?exchange=")
+        return None
+    return Forwarder(exchange, drop_unroutable=address.take_choice("unroutable", ["keep", "drop"]) == "drop")

@@ -1,0 +1,152 @@
+"""pika's callbacks as awaitables, and its exceptions as mqdelay's."""
+
+import asyncio
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import pika
+import pika.channel
+from pika import exceptions
+from pika.adapters.asyncio_connection import AsyncioConnection
+
+from mqdelay._errors import ConfigurationError, MqdelayError, Unavailable
+
+ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED = 403, 404, 406
+
+_GOODBYE_SECONDS = 1.0
+
+
+class BrokerRefusal(ConfigurationError):
+    """The broker closed a channel over something that was asked of it."""
+
+    def __init__(self, code: int, text: str) -> None:
+        super().__init__(code, text)
+        self.code = code
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
+class Closable:
+    def __init__(self, timeout: float) -> None:
+        self.closed: asyncio.Future[MqdelayError] = asyncio.get_running_loop().create_future()
+        """Ends with the reason."""
+        self._timeout = timeout
+
+    async def wait_closed(self, seconds: float | None = None) -> None:
+        await asyncio.wait([self.closed], timeout=seconds)
+
+    def _on_closed(self, _: object, reason: BaseException) -> None:
+        if not self.closed.done():
+            self.closed.set_result(_translate(reason))
+
+    async def _answer(self, request: Callable[[Callable[[Any], None]], object]) -> Any:
+        """Make a request that takes a callback, and wait for that or for the close that comes instead."""
+        answer: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        with suppress(exceptions.ChannelWrongStateError, exceptions.ConnectionWrongStateError):
+            request(answer.set_result)
+        await asyncio.wait([answer, self.closed], timeout=self._timeout, return_when=asyncio.FIRST_COMPLETED)
+        if answer.done():
+            return answer.result()
+        raise self.closed.result() if self.closed.done() else Unavailable("the broker does not answer")
+
+
+class Channel(Closable):
+    pika: pika.channel.Channel
+
+    async def open(self, connection: AsyncioConnection) -> None:
+        def request(opened: Callable[[Any], None]) -> None:
+            self.pika = connection.channel(on_open_callback=opened)
+            self.pika.add_on_close_callback(self._on_closed)
+
+        if not connection.is_open:
+            raise Unavailable("the connection was lost")
+        try:
+            await self._answer(request)
+        except exceptions.NoFreeChannels:
+            raise ConfigurationError("the connection has no channel left: raise channel_max") from None
+        except BaseException:
+            self.close()
+            raise
+
+    async def call(self, method: Callable[..., object], *arguments: Any, **options: Any) -> Any:
+        """Call one of `self.pika`'s methods, and return the method frame that answers it."""
+        frame = await self._answer(lambda answered: method(*arguments, **options, callback=answered))
+        return frame.method
+
+    async def depth(self, queue: str) -> int:
+        """How many messages are ready. Closes the channel if there is no such queue."""
+        return int((await self.call(self.pika.queue_declare, queue, passive=True)).message_count)
+
+    def give_up(self, reason: MqdelayError) -> None:
+        if not self.closed.done():
+            self.closed.set_result(reason)
+        self.close()
+
+    def close(self) -> None:
+        if not (self.pika.is_closed or self.pika.is_closing):
+            self.pika.close()
+
+
+class Connection(Closable):
+    _pika: AsyncioConnection
+
+    def __init__(self, timeout: float) -> None:
+        super().__init__(timeout)
+        self.blocked: str | None = None
+        """Why the broker has stopped reading what is published."""
+        self._aborted = False
+
+    @property
+    def is_open(self) -> bool:
+        return self._pika.is_open
+
+    async def open(self, endpoint: pika.URLParameters) -> None:
+        def request(opened: Callable[[Any], None]) -> None:
+            self._pika = AsyncioConnection(endpoint, opened, self._on_closed, self._on_closed)
+            self._pika.add_on_connection_blocked_callback(self._on_blocked)
+            self._pika.add_on_connection_unblocked_callback(self._on_blocked)
+
+        try:
+            await self._answer(request)
+        except BaseException:
+            self.abort("connecting was given up")
+            raise
+
+    async def channel(self) -> Channel:
+        channel = Channel(self._timeout)
+        await channel.open(self._pika)
+        return channel
+
+    def abort(self, reason: str) -> None:
+        if not self.closed.done() and not self._aborted:
+            self._aborted = True
+            # pika has no public way to drop a connection whose peer will not answer a close.
+            self._pika._terminate_stream(exceptions.StreamLostError(reason))
+
+    async def close(self) -> None:
+        if self.is_open and not self.blocked:
+            self._pika.close()
+            await self.wait_closed(_GOODBYE_SECONDS)
+        self.abort("the client was closed")
+        await self.wait_closed(_GOODBYE_SECONDS)
+
+    def _on_blocked(self, _: object, frame: Any) -> None:
+        self.blocked = getattr(frame.method, "reason", None)
+
+
+def _translate(reason: BaseException) -> MqdelayError:
+    if isinstance(reason, exceptions.ChannelClosedByBroker):
+        return BrokerRefusal(reason.reply_code, reason.reply_text)
+    # pika wraps the cause of a failed connection in up to three layers.
+    while inner := getattr(reason, "exceptions", [None])[-1] or getattr(reason, "exception", None):
+        reason = inner
+    if reason.args and isinstance(reason.args[0], BaseException):
+        return _translate(reason.args[0])
+    text = getattr(reason, "reply_text", None) or str(reason) or type(reason).__name__
+    is_final = any(mark in text for mark in ("ACCESS_REFUSED", "NOT_ALLOWED", "exchange type"))
+    if is_final or isinstance(reason, ssl.SSLCertVerificationError):
+        return ConfigurationError(text)
+    return Unavailable(text)

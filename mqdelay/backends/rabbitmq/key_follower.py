@@ -1,0 +1,111 @@
+"""Following one key stream from a point in time to its end."""
+
+import asyncio
+import logging
+import secrets
+import sqlite3
+from collections.abc import Awaitable, Callable
+
+from pydantic_core import SchemaValidator, ValidationError, core_schema
+
+from mqdelay._clock import to_datetime
+from mqdelay._errors import MqdelayError, Unavailable
+from mqdelay.backends.background import Batcher
+from mqdelay.backends.rabbitmq.connection import Channel
+from mqdelay.backends.rabbitmq.key_index import MARK, MAX_RECORDS_PER_MESSAGE, KeyIndex
+from mqdelay.backends.rabbitmq.reader import Reader, Received
+
+_log = logging.getLogger("mqdelay")
+
+_PREFETCH = 2000
+_RECORDS = SchemaValidator(
+    core_schema.list_schema(
+        core_schema.tuple_schema([core_schema.str_schema()] * 3), max_length=MAX_RECORDS_PER_MESSAGE
+    )
+)
+
+
+class KeyFollower:
+    """Lives as long as its channel: a stream that was made anew starts its offsets again."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        stream: str,
+        since_ms: int,
+        mark: Callable[[str], Awaitable[None]],
+        timeout: float,
+    ) -> None:
+        self.since_ms = since_ms
+        """0 for the whole stream."""
+        self._reader = Reader(channel, stream, self._receive)
+        self._mark = mark
+        self._timeout = timeout
+        self._index = KeyIndex()
+        self._barriers: Batcher[None, None] = Batcher(
+            self._pass_barrier, f"barrier of {stream}", limit=100_000
+        )
+        self._awaited: dict[str, asyncio.Future[None]] = {}
+
+    @property
+    def is_open(self) -> bool:
+        return self._reader.channel.pika.is_open
+
+    async def start(self) -> None:
+        offset = to_datetime(self.since_ms) if self.since_ms else "first"
+        await self._reader.start(_PREFETCH, {"x-stream-offset": offset})
+
+    async def is_current(self, key: str, version: str) -> bool | None:
+        """None if the version did not begin in the stretch that this follows."""
+        if self._look_up(key, version) is False:
+            return False  # No later record can undo that.
+        await self._barriers.submit(None)
+        return self._look_up(key, version)
+
+    async def close(self) -> None:
+        await self._barriers.close()
+        await self._reader.close()
+        self._index.close()
+
+    async def _pass_barrier(self, checks: list[None]) -> list[None]:
+        """Append a mark and read up to it: every record confirmed before now is then in the index."""
+        token, closed = secrets.token_hex(8), self._reader.channel.closed
+        seen = self._awaited[token] = asyncio.get_running_loop().create_future()
+        try:
+            await self._mark(token)
+            if not seen.done():
+                await asyncio.wait([seen, closed], timeout=self._timeout, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            del self._awaited[token]
+        if not seen.done():
+            raise Unavailable(
+                str(closed.result()) if closed.done() else f"still reading {self._reader.queue}"
+            )
+        return checks
+
+    def _receive(self, received: Received) -> None:
+        received.ack()
+        try:
+            records = _RECORDS.validate_json(received.body)
+            self._index.add((received.properties.headers or {})["x-stream-offset"], records)
+        except ValidationError:
+            _log.warning("Skipped a message in %s that holds no key records", self._reader.queue)
+        except sqlite3.Error as error:
+            self._give_up(error)
+        else:
+            for kind, _, token in records:
+                if kind == MARK and (seen := self._awaited.get(token)) and not seen.done():
+                    seen.set_result(None)
+
+    def _look_up(self, key: str, version: str) -> bool | None:
+        if not self.is_open:
+            raise Unavailable(f"lost the stream {self._reader.queue}")
+        try:
+            return self._index.is_current(key, version)
+        except sqlite3.Error as error:
+            raise self._give_up(error) from error
+
+    def _give_up(self, error: sqlite3.Error) -> MqdelayError:
+        reason = Unavailable(f"cannot keep the key index in the temporary folder: {error}")
+        self._reader.channel.give_up(reason)
+        return reason

@@ -1,0 +1,218 @@
+"""Pipelined, confirmed publishing that outlives its channel and its connection."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+from pika import BasicProperties
+from pika.spec import Basic
+
+from mqdelay._clock import Clock
+from mqdelay._errors import MqdelayError, OutcomeUnknown, Refused, Unavailable
+from mqdelay.backends.background import Backoff, cancel_and_wait, spawn
+from mqdelay.backends.deadlines import Deadlines, Ticket
+from mqdelay.backends.rabbitmq.connection import NOT_FOUND, BrokerRefusal, Channel
+from mqdelay.backends.rabbitmq.link import Link
+from mqdelay.backends.rabbitmq.strategy import Route
+
+# pika buffers without limit, so this is what holds back a producer that outruns its broker.
+_MAX_UNCONFIRMED = 1024
+_NACK_PAUSE_SECONDS = 0.1
+
+
+@dataclass(slots=True, eq=False)
+class _Parcel:
+    ticket: Ticket
+    routing_key: str
+    body: bytes
+    properties: BasicProperties
+    due_ms: int
+    route_for: Callable[[int], Route]
+    wait_ms: int
+    route: Route
+    maybe_stored: bool = False
+
+
+class Publisher:
+    """Sends again whatever was not confirmed, until its deadline: a duplicate is better than an error."""
+
+    def __init__(self, link: Link, clock: Clock) -> None:
+        self._link = link
+        self._clock = clock
+        self._deadlines = Deadlines(link.timeout, link.explain)
+        self._channel: Channel | None = None
+        self._last_tag = 0
+        self._unconfirmed: dict[int, _Parcel] = {}
+        self._returned: set[_Parcel] = set()
+        self._backlog: deque[_Parcel] = deque()
+        self._window = _MAX_UNCONFIRMED
+        self._room = asyncio.Event()
+        self._pump: asyncio.Task[None] | None = None
+        self._watchdog: asyncio.TimerHandle | None = None
+        self._heard = False
+
+    def publish(
+        self,
+        routing_key: str,
+        body: bytes,
+        properties: BasicProperties,
+        due_ms: int,
+        route_for: Callable[[int], Route],
+    ) -> asyncio.Future[None]:
+        """`route_for` turns the wait that is left, when the message leaves, into a route."""
+        wait_ms = self._clock.wait_until(due_ms)
+        route = route_for(wait_ms)
+        ticket = self._deadlines.issue(str(properties.message_id))
+        parcel = _Parcel(ticket, routing_key, body, properties, due_ms, route_for, wait_ms, route)
+        if self._has_room() and self._link.has(route.needs):
+            self._send(parcel)
+        else:
+            self._enqueue(parcel)
+        return ticket.future
+
+    async def close(self) -> None:
+        self._deadlines.fail_all("the client was closed")
+        if self._watchdog:
+            self._watchdog.cancel()
+        await cancel_and_wait(self._pump)
+
+    def _has_room(self) -> bool:
+        if not (self._channel and self._channel.pika.is_open and self._link.connection):
+            return False
+        return len(self._unconfirmed) < self._window and not self._link.connection.blocked
+
+    def _send(self, parcel: _Parcel) -> None:
+        assert self._channel
+        route, properties = parcel.route, parcel.properties
+        own_headers = properties.headers
+        properties.headers = {**(own_headers or {}), **route.headers}
+        try:
+            self._channel.pika.basic_publish(
+                route.exchange, parcel.routing_key, parcel.body, properties, route.mandatory
+            )
+        except Exception as error:  # pika encodes the whole message before it writes any of it.
+            parcel.ticket.fail(f"it cannot be encoded: {error!r}")
+            return
+        finally:
+            properties.headers = own_headers
+        parcel.ticket.failure = OutcomeUnknown
+        self._last_tag += 1
+        self._unconfirmed[self._last_tag] = parcel
+        if self._watchdog is None:
+            self._watch()
+
+    def _enqueue(self, parcel: _Parcel) -> None:
+        while self._backlog and self._backlog[0].ticket.future.done():
+            self._backlog.popleft()
+        if not parcel.ticket.future.done():
+            self._backlog.append(parcel)
+            if self._pump is None or self._pump.done():
+                self._pump = spawn(self._work_off_backlog(), "publisher")
+
+    async def _work_off_backlog(self) -> None:
+        backoff = Backoff()
+        while self._backlog:
+            parcel = self._backlog.popleft()
+            try:
+                while not parcel.ticket.future.done() and not await self._try_to_send(parcel):
+                    pass
+                backoff.reset()
+            except Unavailable as error:
+                self._link.trouble = str(error)
+                self._backlog.append(parcel)  # At the back: the trouble may be this one's rung alone.
+                await backoff.pause()
+            except MqdelayError as error:
+                parcel.ticket.fail(str(error))
+
+    async def _try_to_send(self, parcel: _Parcel) -> bool:
+        """Send it, or clear one obstacle."""
+        # A moment's hold-up is not worth turning a round 30m, one hop, into 29m59.95s and five.
+        wait_ms = self._clock.wait_until(parcel.due_ms)
+        if parcel.wait_ms - wait_ms > min(wait_ms / 1000, 1000):
+            parcel.wait_ms, parcel.route = wait_ms, parcel.route_for(wait_ms)
+        if self._channel is None:
+            await self._open_channel()
+        elif not self._link.has(parcel.route.needs):
+            await self._link.declare(parcel.route.needs)
+        elif not self._has_room():
+            self._room.clear()
+            alarm = asyncio.get_running_loop().call_later(0.1, self._room.set)  # To notice an unblocking.
+            await self._room.wait()
+            alarm.cancel()
+        else:
+            self._send(parcel)
+            return True
+        return False
+
+    async def _open_channel(self) -> None:
+        channel = await self._link.channel()
+        try:
+            await channel.call(channel.pika.confirm_delivery, self._on_confirm)
+        except BaseException:
+            channel.close()
+            raise
+        channel.pika.add_on_return_callback(self._on_return)
+        channel.closed.add_done_callback(lambda closed: self._on_channel_closed(closed.result()))
+        self._channel, self._last_tag, self._link.trouble = channel, 0, None
+
+    def _on_confirm(self, frame: Any) -> None:
+        method = frame.method
+        tags = [method.delivery_tag]
+        if method.multiple:
+            tags = list(takewhile(lambda tag: tag <= method.delivery_tag, self._unconfirmed))
+        for parcel in filter(None, [self._unconfirmed.pop(tag, None) for tag in tags]):
+            if isinstance(method, Basic.Ack) and parcel not in self._returned:
+                parcel.ticket.succeed()
+                continue
+            # A queue refuses messages for a moment while another client is declaring it.
+            self._returned.discard(parcel)
+            parcel.ticket.failure = OutcomeUnknown if parcel.maybe_stored else Refused
+            self._link.trouble = "the broker does not accept it: a policy may have capped a queue's length"
+            asyncio.get_running_loop().call_later(_NACK_PAUSE_SECONDS, self._enqueue, parcel)
+        if not self._unconfirmed and not self._backlog:
+            self._window = _MAX_UNCONFIRMED
+        self._heard = True
+        self._room.set()
+
+    def _on_return(
+        self, _channel: object, _method: object, properties: BasicProperties, _body: bytes
+    ) -> None:
+        self._link.forget_declarations()
+        self._returned.update(p for p in self._unconfirmed.values() if p.ticket.id == properties.message_id)
+
+    def _on_channel_closed(self, reason: MqdelayError) -> None:
+        unconfirmed = list(self._unconfirmed.values())
+        self._channel, self._unconfirmed, self._link.trouble = None, {}, str(reason)
+        self._returned.clear()
+        self._room.set()
+        if isinstance(reason, BrokerRefusal):
+            if reason.code == NOT_FOUND:
+                self._link.forget_declarations()
+            elif len(unconfirmed) > 1:
+                self._window = 1  # Send them one by one, to find which it was.
+            elif unconfirmed:
+                unconfirmed[0].ticket.failure = OutcomeUnknown if unconfirmed[0].maybe_stored else Refused
+                unconfirmed[0].ticket.fail(str(reason))
+        for parcel in unconfirmed:
+            parcel.maybe_stored = True
+            self._enqueue(parcel)
+
+    def _watch(self) -> None:
+        self._heard = False
+        self._watchdog = asyncio.get_running_loop().call_later(
+            self._link.timeout / 3, self._check_for_silence
+        )
+
+    def _check_for_silence(self) -> None:
+        """Leave a silent connection while there is still time to use another. Heartbeats are too slow."""
+        self._watchdog = None
+        connection = self._link.connection
+        if not (self._unconfirmed and connection):
+            return
+        if self._heard or connection.blocked:
+            self._watch()
+        else:
+            connection.abort("the broker stopped confirming")

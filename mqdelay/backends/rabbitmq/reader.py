@@ -1,0 +1,136 @@
+"""Taking messages from a queue, on a channel of its own."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from pika import BasicProperties
+
+from mqdelay._errors import Unavailable
+from mqdelay.backends.rabbitmq.connection import Channel
+from mqdelay.backends.rabbitmq.link import Link
+
+_PAGE_SIZE = 200
+_LULL_SECONDS = 0.25
+
+
+@dataclass(slots=True)
+class Received:
+    reader: "Reader"
+    tag: int
+    redelivered: bool
+    routing_key: str
+    properties: BasicProperties
+    body: bytes
+
+    @property
+    def held(self) -> bool:
+        return self.tag in self.reader.unsettled and self.reader.channel.pika.is_open
+
+    def ack(self) -> None:
+        if self.held:
+            self.reader.ack(self.tag)
+
+    def set_aside(self) -> None:
+        """Have the broker dead-letter it, untouched."""
+        if self.held:
+            del self.reader.unsettled[self.tag]
+            self.reader.channel.pika.basic_reject(self.tag, requeue=False)
+
+
+class Reader:
+    def __init__(self, channel: Channel, queue: str, receive: Callable[[Received], None]) -> None:
+        self.channel = channel
+        self.queue = queue
+        self.unsettled: dict[int, None] = {}
+        self._receive = receive
+        self._acks: list[int] = []
+        self._consumer_tag: str | None = None
+        channel.pika.add_on_cancel_callback(self._on_cancelled_by_broker)
+
+    async def start(self, prefetch: int, arguments: dict[str, Any] | None = None) -> None:
+        """Start a consumer, in place of any earlier one. What that one delivered is still held."""
+        await self.stop()
+        amqp = self.channel.pika
+        await self.channel.call(amqp.basic_qos, prefetch_count=prefetch)
+
+        def consume(callback: Callable[[Any], None]) -> None:
+            self._consumer_tag = amqp.basic_consume(
+                self.queue, self._on_message, arguments=arguments, callback=callback
+            )
+
+        await self.channel.call(consume)
+
+    async def stop(self) -> None:
+        tag, self._consumer_tag = self._consumer_tag, None
+        if tag and self.channel.pika.is_open:
+            await self.channel.call(self.channel.pika.basic_cancel, tag)
+
+    def ack(self, tag: int) -> None:
+        del self.unsettled[tag]
+        if not self._acks:
+            asyncio.get_running_loop().call_soon(self._send_acks)
+        self._acks.append(tag)
+
+    async def close(self) -> None:
+        self._send_acks()
+        self.channel.close()
+        await self.channel.wait_closed(1)
+
+    def _on_message(self, _channel: object, method: Any, properties: BasicProperties, body: bytes) -> None:
+        self.unsettled[method.delivery_tag] = None
+        self._receive(
+            Received(self, method.delivery_tag, method.redelivered, method.routing_key, properties, body)
+        )
+
+    def _on_cancelled_by_broker(self, _frame: object) -> None:
+        self._consumer_tag = None
+        self.channel.give_up(
+            Unavailable(f"the broker stopped delivering {self.queue!r}, which may have been deleted")
+        )
+
+    def _send_acks(self) -> None:
+        tags, self._acks = self._acks, []
+        amqp = self.channel.pika
+        if not tags or not amqp.is_open:
+            return
+        # One frame covers everything that came before the oldest message still held.
+        oldest_held = next(iter(self.unsettled), max(tags) + 1)
+        if covered := [tag for tag in tags if tag < oldest_held]:
+            amqp.basic_ack(max(covered), multiple=True)
+        for tag in tags:
+            if tag > oldest_held:
+                amqp.basic_ack(tag)
+
+
+async def read_through(link: Link, queue: str) -> AsyncGenerator[list[Received], None]:
+    """One pass over what a queue holds now, in pages. What is not settled goes back when it is closed."""
+    page: list[Received] = []
+    wanted, full = 0, asyncio.Event()
+
+    def receive(received: Received) -> None:
+        page.append(received)
+        if len(page) >= wanted:
+            full.set()
+
+    channel = await link.channel()
+    reader = Reader(channel, queue, receive)
+    try:
+        left = await channel.depth(queue)
+        while left > 0:
+            # A consumer for each page, because a quorum queue lets one hold only so many.
+            page, wanted = [], min(left, _PAGE_SIZE)
+            full.clear()
+            await reader.start(wanted)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(full.wait(), _LULL_SECONDS)
+            await reader.stop()
+            left -= len(page)
+            if page:
+                yield page
+            if len(page) < wanted:
+                left = min(left, await channel.depth(queue))
+    finally:
+        await reader.close()

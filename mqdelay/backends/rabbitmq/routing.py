@@ -1,0 +1,42 @@
+"""From a wait and a destination to a route. Pure, and shared by everything that publishes or declares."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
+from typing import Any
+
+from mqdelay.backends.rabbitmq.forwarder import Forwarder
+from mqdelay.backends.rabbitmq.ladder import Ladder
+from mqdelay.backends.rabbitmq.plugin import Plugin
+from mqdelay.backends.rabbitmq.strategy import Route, Strategy
+from mqdelay.backends.rabbitmq.topology import TO_HEADER, Part, Topology
+
+STRATEGIES: Mapping[str, Callable[[Topology], Strategy]] = {"ttl": Ladder, "plugin": Plugin}
+
+
+class Router:
+    def __init__(self, namespace: str, strategy: str = "ttl") -> None:
+        self.topology = Topology(namespace)
+        self.strategy = STRATEGIES[strategy](self.topology)
+        self.base = (self.topology.core, self.strategy.base)
+        self._step_ms = self.strategy.guarantees.precision_ms
+        self._longest_ms = self.strategy.guarantees.max_delay_ms
+        self._route = lru_cache(maxsize=2048)(self._work_out)
+
+    def route(self, to: str, wait_ms: int) -> Route:
+        """`to` is a `mqdelay-to` value. A wait is rounded up, and cut to the strategy's longest."""
+        return self._route(to, min(wait_ms + -wait_ms % self._step_ms, self._longest_ms))
+
+    def parts_named_in(self, headers: Mapping[str, Any]) -> Iterable[Part]:
+        """What a message with these headers needed on its way."""
+        onward = self._onward_parts(str(headers.get(TO_HEADER)))
+        return [self.topology.core, *onward, *self.strategy.parts_named_in(headers)]
+
+    def _work_out(self, to: str, wait_ms: int) -> Route:
+        way = self.strategy.route(wait_ms) if wait_ms else Route(self.topology.due.name, {}, ())
+        needs = (self.topology.core, *self._onward_parts(to), *way.needs)
+        return Route(way.exchange, {**way.headers, TO_HEADER: to}, needs)
+
+    def _onward_parts(self, to: str) -> list[Part]:
+        # Never a group's queue: publishing must not bring back a group that was removed.
+        forwarder = Forwarder.parse(to)
+        return [forwarder.part(self.topology)] if forwarder else []

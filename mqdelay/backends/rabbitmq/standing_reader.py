@@ -1,0 +1,105 @@
+"""Reading a queue for as long as it takes, through outages and deletions."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from mqdelay._errors import MqdelayError
+from mqdelay.backends.background import Backoff, cancel_and_wait, spawn
+from mqdelay.backends.rabbitmq.link import Link
+from mqdelay.backends.rabbitmq.reader import Reader, Received
+from mqdelay.backends.rabbitmq.topology import Part
+
+_log = logging.getLogger("mqdelay")
+
+# Without it the broker takes a message back from a handler after 30 minutes. RabbitMQ 3.10 ignores it.
+_CONSUMER_ARGUMENTS = {"x-consumer-timeout": 24 * 3_600_000}
+
+
+class StandingReader:
+    """The seam's `Subscription`, in terms of raw messages."""
+
+    def __init__(
+        self,
+        link: Link,
+        parts: Sequence[Part],
+        queue: str,
+        capacity: int,
+        receive: Callable[[Received], None],
+    ) -> None:
+        self._link = link
+        self._parts = parts
+        self._queue = queue
+        self._capacity = self._prefetch = capacity
+        self._receive = receive
+        self._reader: Reader | None = None
+        self._changed = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+
+    @property
+    def healthy(self) -> bool:
+        return self._reader is not None and self._reader.channel.pika.is_open
+
+    @property
+    def stopped(self) -> bool:
+        return self._task is not None and self._task.done()
+
+    async def start(self) -> None:
+        await self._link.persist(lambda: self._open(redeclare=False))
+        self._task = spawn(self._keep_reading(), f"reader of {self._queue}")
+
+    def resize(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._changed.set()
+
+    async def stop(self) -> None:
+        await cancel_and_wait(self._task)
+        if self._reader:
+            with suppress(MqdelayError):
+                await self._reader.stop()
+
+    async def close(self) -> None:
+        await cancel_and_wait(self._task)
+        if self._reader:
+            await self._reader.close()
+
+    async def _open(self, *, redeclare: bool) -> None:
+        await self._link.declare(self._parts, again=redeclare)
+        reader = Reader(await self._link.channel(), self._queue, self._receive)
+        reader.channel.closed.add_done_callback(lambda _: self._changed.set())
+        try:
+            await self._consume(reader)
+        except BaseException:
+            reader.channel.close()
+            raise
+        self._reader = reader
+
+    async def _consume(self, reader: Reader) -> None:
+        self._prefetch = self._capacity
+        await reader.start(self._prefetch, _CONSUMER_ARGUMENTS)
+
+    async def _keep_reading(self) -> None:
+        backoff, logged = Backoff(), None
+        while True:
+            try:
+                if self._reader is None:
+                    await self._open(redeclare=True)
+                    _log.info("Reading %s again", self._queue)
+                    logged = None
+                elif self._reader.channel.closed.done():
+                    raise self._reader.channel.closed.result()
+                elif self._prefetch != self._capacity:
+                    await self._consume(self._reader)
+                else:
+                    self._changed.clear()
+                    await self._changed.wait()
+            except MqdelayError as error:
+                if self._reader:
+                    self._reader.channel.close()
+                    self._reader = None
+                    backoff.reset()
+                if str(error) != logged:
+                    logged = str(error)
+                    _log.warning("Cannot read %s, and will keep trying: %s", self._queue, error)
+                await backoff.pause()

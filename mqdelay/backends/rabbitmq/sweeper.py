@@ -1,0 +1,123 @@
+"""Sending parked messages on their way again, and mending what made them miss it."""
+
+import asyncio
+import logging
+import time
+from contextlib import aclosing, suppress
+from functools import partial
+
+from mqdelay._errors import ConfigurationError, InvalidArgument, MqdelayError
+from mqdelay._limits import check_name
+from mqdelay.backends.background import cancel_and_wait, spawn
+from mqdelay.backends.rabbitmq import wire
+from mqdelay.backends.rabbitmq.connection import NOT_FOUND, BrokerRefusal
+from mqdelay.backends.rabbitmq.link import Link
+from mqdelay.backends.rabbitmq.publisher import Publisher
+from mqdelay.backends.rabbitmq.reader import Received, read_through
+from mqdelay.backends.rabbitmq.routing import Router
+from mqdelay.backends.rabbitmq.standing_reader import StandingReader
+from mqdelay.backends.rabbitmq.topology import TO_HEADER, TO_TOPICS, Part
+from mqdelay.backends.seam import Inbox
+
+_log = logging.getLogger("mqdelay")
+
+_LOOK_EVERY_SECONDS = 5.0
+_MEND_EVERY_SECONDS = 60.0
+
+
+class Sweeper:
+    """Looks after `parked`, and after the unclaimed messages of the topics that this process handles."""
+
+    def __init__(self, link: Link, publisher: Publisher, router: Router) -> None:
+        self._link = link
+        self._publisher = publisher
+        self._router = router
+        self._topology = router.topology
+        self._watched: dict[StandingReader, Inbox] = {}
+        self._mended: set[str] = set()
+        self._woken = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        self._task = self._task or spawn(self._keep_sweeping(), "sweeper")
+
+    def watch(self, reader: StandingReader, inbox: Inbox) -> None:
+        self._watched[reader] = inbox
+        self.start()
+        self._woken.set()
+
+    async def close(self) -> None:
+        await cancel_and_wait(self._task)
+
+    def _inboxes(self) -> set[Inbox]:
+        self._watched = {reader: inbox for reader, inbox in self._watched.items() if not reader.stopped}
+        return set(self._watched.values())
+
+    async def _keep_sweeping(self) -> None:
+        pause, mended_at = _LOOK_EVERY_SECONDS, time.monotonic()
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(pause):
+                    await self._woken.wait()
+            self._woken.clear()
+            self._mended.clear()
+            started, pause = time.monotonic(), _LOOK_EVERY_SECONDS
+            try:
+                if started - mended_at > _MEND_EVERY_SECONDS:
+                    await self._mend_own()
+                    mended_at = started
+                await self._sweep()
+                # What cannot be delivered comes straight back, and must not keep a worker busy.
+                pause = min(max(pause, 10 * (time.monotonic() - started)), _MEND_EVERY_SECONDS)
+            except MqdelayError as error:
+                if isinstance(error, BrokerRefusal) and error.code == NOT_FOUND:
+                    mended_at -= _MEND_EVERY_SECONDS
+                elif isinstance(error, ConfigurationError):
+                    _log.warning("Cannot look after parked messages: %s", error)
+                    pause = 10 * _MEND_EVERY_SECONDS
+
+    async def _sweep(self) -> None:
+        await self._link.declare([self._topology.core])
+        unclaimed = {self._topology.unclaimed(inbox.topic).name for inbox in self._inboxes()}
+        for queue in [self._topology.parked, *unclaimed]:
+            count = 0
+            async with aclosing(read_through(self._link, queue)) as pages:
+                async for page in pages:
+                    await self._mend_own()
+                    sends = [send for received in page if (send := await self._send_on(received))]
+                    await asyncio.gather(*sends, return_exceptions=True)
+                    count += len(sends)
+            if count:
+                _log.info("Sent %d messages from %s on their way again", count, queue)
+
+    async def _send_on(self, received: Received) -> asyncio.Future[None] | None:
+        headers = received.properties.headers or {}
+        to = headers.get(TO_HEADER, TO_TOPICS)
+        try:
+            if not isinstance(to, str) or (TO_HEADER in headers and wire.DUE_HEADER not in headers):
+                raise wire.Unreadable("it does not say where and when it is due")
+            due_ms, properties = wire.due_time(headers, 0), wire.fresh(received.properties)
+            parts = list(self._router.parts_named_in(headers))
+            if to == TO_TOPICS:
+                parts.append(self._topology.unclaimed(check_name("topic", received.routing_key)))
+        except (wire.Unreadable, InvalidArgument) as error:
+            _log.error("A parked message goes to %s: %s", self._topology.unreadable, error)
+            received.set_aside()
+            return None
+        await self._mend(parts)
+        route_for = partial(self._router.route, to)
+        sent = self._publisher.publish(received.routing_key, received.body, properties, due_ms, route_for)
+        sent.add_done_callback(lambda _: None if sent.cancelled() or sent.exception() else received.ack())
+        return sent
+
+    async def _mend_own(self) -> None:
+        await self._mend([*self._router.base, *map(self._topology.inbox, self._inboxes())])
+
+    async def _mend(self, parts: list[Part]) -> None:
+        for part in parts:
+            if part.name not in self._mended:
+                self._mended.add(part.name)
+                try:
+                    await self._link.declare([part], again=True)
+                except ConfigurationError as error:  # The other messages can still go on.
+                    _log.warning("Cannot mend %s: %s", part.name, error)
