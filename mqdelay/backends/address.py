@@ -45,6 +45,9 @@ class Address:
     def __repr__(self) -> str:
         return self._public
 
+    def has(self, name: str) -> bool:
+        return name in self._options
+
     def take(self, name: str) -> str | None:
         self._known.append(name)
         return self._options.pop(name, None)

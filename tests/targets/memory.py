@@ -15,4 +15,4 @@ class Memory(Target):
         yield with_options("memory://", namespace=f"t{secrets.token_hex(4)}", **self.options)
 
 
-TARGETS = [Memory("memory")]
+TARGETS = [Memory("memory"), Memory("wheel", timer="wheel")]

@@ -1,0 +1,97 @@
+from collections import Counter
+from collections.abc import AsyncGenerator, Sequence
+
+from mqdelay._clock import Clock
+from mqdelay.backends.admin import TIME_LEFT_BOUNDS_MS, Finding, Stats
+from mqdelay.backends.leases import records
+from mqdelay.backends.leases.store import Copy, Exchange, Lease, Store
+from mqdelay.backends.leases.subscription import to_successor
+from mqdelay.backends.seam import Delivery, Envelope, Inbox
+
+_TOLERABLE_SKEW_MS = 1000
+
+
+class DeadLetter:
+    interruptions = 0
+
+    def __init__(self, copy: Copy, inbox: Inbox, store: Store, clock: Clock, drops: list[Lease]) -> None:
+        self.envelope = records.decode(inbox.topic, copy.record)
+        self.held = True
+        self._lease = copy.lease
+        self._inbox = inbox
+        self._store = store
+        self._clock = clock
+        self._drops = drops
+
+    def ack(self) -> None:
+        if self.held:
+            self.held = False
+            self._drops.append(self._lease)
+
+    async def replace(self, successor: Envelope) -> None:
+        if self.held:
+            replacement = to_successor(self._lease, successor, self._clock)
+            await self._store.exchange(Exchange(self._inbox, successors=[replacement]))
+            self.held = False
+
+
+class StoreAdmin:
+    def __init__(self, store: Store, clock: Clock) -> None:
+        self._store = store
+        self._clock = clock
+
+    async def inboxes(self) -> Sequence[Inbox]:
+        return sorted(await self._store.inboxes())
+
+    async def stats(self) -> Stats:
+        census = await self._store.census()
+        by_topic: Counter[str] = Counter()
+        by_time_left = dict.fromkeys(TIME_LEFT_BOUNDS_MS, 0)
+        for topic, bound, count in census.waiting:
+            by_topic[topic] += count
+            by_time_left[bound] += count
+        return Stats(
+            waiting=by_topic.total(),
+            waiting_by_topic=dict(+by_topic),
+            waiting_by_time_left=by_time_left,
+            parked=sum(census.parked.values()),
+            parked_by_topic={topic: count for topic, count in census.parked.items() if count},
+            groups=sorted(census.groups, key=lambda group: (group.group, group.topic)),
+        )
+
+    async def dead_letters(self, inbox: Inbox) -> AsyncGenerator[Delivery, None]:
+        until_ms, after = await self._store.now_ms(), (0, 0)
+        drops: list[Lease] = []
+        while batch := await self._store.dead_letters(inbox, after, until_ms):
+            try:
+                for died_ms, copy in batch:
+                    after = died_ms, copy.lease.copy
+                    yield DeadLetter(copy, inbox, self._store, self._clock, drops)
+            finally:
+                await self._drop(inbox, drops)
+        await self._drop(inbox, drops)
+
+    async def remove(self, inbox: Inbox) -> None:
+        while not await self._store.remove_some(inbox):
+            pass
+
+    async def diagnose(self) -> Sequence[Finding]:
+        return [*await self._store.diagnose(), await self._compare_clocks()]
+
+    async def _drop(self, inbox: Inbox, drops: list[Lease]) -> None:
+        if drops:
+            await self._store.exchange(Exchange(inbox, acks=drops))
+            drops.clear()
+
+    async def _compare_clocks(self) -> Finding:
+        before_ms = self._clock.now_ms()
+        theirs_ms = await self._store.now_ms()
+        ahead_ms = theirs_ms - min(max(theirs_ms, before_ms), self._clock.now_ms())
+        if abs(ahead_ms) < _TOLERABLE_SKEW_MS:
+            return Finding("ok", "The store's clock is within a second of this machine's")
+        side = "ahead of" if ahead_ms > 0 else "behind"
+        return Finding(
+            "warning",
+            f"The store's clock is {abs(ahead_ms) / 1000:.1f}s {side} this machine's",
+            "Run NTP everywhere: a worker whose clock is behind the publisher's runs messages late",
+        )

@@ -1,0 +1,119 @@
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+
+from mqdelay._durations import to_ms
+from mqdelay._errors import ConfigurationError, InvalidArgument, MqdelayError
+from mqdelay.backends.address import Address
+from mqdelay.backends.background import Backoff, Batcher, cancel_and_wait, spawn
+from mqdelay.backends.leases.admin import StoreAdmin
+from mqdelay.backends.leases.pool import deadline
+from mqdelay.backends.leases.store import BATCH_SIZE, Lease, Store
+from mqdelay.backends.leases.subscription import LeasedDelivery, LeasedSubscription
+from mqdelay.backends.leases.writer import Writer
+from mqdelay.backends.seam import Delivery, Envelope, Guarantees, Inbox, Settings
+
+_log = logging.getLogger("mqdelay")
+
+_DEFAULT_LEASE = "10s"
+_SHORTEST_LEASE_MS = 1000
+
+
+class StoreKeys:
+    """Withdrawing deletes a key's copies, so a copy is current for as long as it is held."""
+
+    def __init__(self, store: Store, writer: Writer, timeout: float) -> None:
+        self._store = store
+        self._writer = writer
+        self._timeout = timeout
+        self._checks = Batcher(self._check, "key checks", BATCH_SIZE)
+
+    async def publish(self, envelope: Envelope) -> None:
+        await self._writer.publish(envelope)
+
+    async def cancel(self, topic: str, key: str) -> None:
+        await self._writer.cancel(topic, key)
+
+    async def is_current(self, delivery: Delivery) -> bool:
+        assert isinstance(delivery, LeasedDelivery)
+        async with deadline(self._timeout, "the store"):
+            return await self._checks.submit(delivery.lease)
+
+    async def close(self) -> None:
+        await self._checks.close()
+
+    async def _check(self, leases: list[Lease]) -> list[bool]:
+        held = await self._store.holds(leases)
+        return [lease in held for lease in leases]
+
+
+class StoreBackend:
+    def __init__(self, store: Store, address: Address, settings: Settings, *, durable: bool) -> None:
+        if address.has("keys"):
+            raise ConfigurationError(f"{address.scheme}:// keeps its own keys: remove ?keys= from the URL")
+        self._lease_ms = _take_lease(address)
+        self._store = store
+        self._settings = settings
+        self._writer = Writer(store, settings)
+        self._subscriptions: list[LeasedSubscription] = []
+        self._listener: asyncio.Task[None] | None = None
+        self.guarantees = Guarantees(durable=durable, precision_ms=1)
+        self.keys = StoreKeys(store, self._writer, settings.timeout)
+        self.admin = StoreAdmin(store, settings.clock)
+
+    async def declare(self, inboxes: Sequence[Inbox]) -> None:
+        await (self._store.declare(inboxes) if inboxes else self._store.connect())
+
+    def publish(self, envelope: Envelope) -> asyncio.Future[None]:
+        return self._writer.publish(envelope)
+
+    async def subscribe(
+        self, inbox: Inbox, capacity: int, deliver: Callable[[Delivery], None]
+    ) -> LeasedSubscription:
+        await self._store.check_wake_ups()
+        await self._store.declare([inbox])
+        subscription = LeasedSubscription(
+            self._store, self._settings, self._lease_ms, inbox, capacity, deliver
+        )
+        self._subscriptions = [subscription, *(other for other in self._subscriptions if not other.closed)]
+        self._listener = self._listener or spawn(self._listen(), "wake-ups")
+        return subscription
+
+    async def close(self) -> None:
+        await self._writer.close()
+        await cancel_and_wait(self._listener)
+        await asyncio.gather(*(subscription.close() for subscription in self._subscriptions))
+        await self.keys.close()
+        await self._store.close()
+
+    async def _listen(self) -> None:
+        backoff = Backoff()
+
+        def notify(topic: str | None, wait_ms: int) -> None:
+            backoff.reset()
+            self._notify(topic, wait_ms)
+
+        while True:
+            try:
+                await self._store.listen(notify)
+            except MqdelayError as error:
+                if not backoff.failures:
+                    _log.warning("Wake-ups are down, so short delays may be a few seconds late: %s", error)
+                self._notify(None, 0)
+                await backoff.pause()
+
+    def _notify(self, topic: str | None, wait_ms: int) -> None:
+        for subscription in self._subscriptions:
+            if topic in (None, subscription.inbox.topic):
+                subscription.expect(wait_ms)
+
+
+def _take_lease(address: Address) -> int:
+    lease = address.take("lease")
+    try:
+        lease_ms = to_ms(_DEFAULT_LEASE if lease is None else lease)
+    except InvalidArgument as error:
+        raise ConfigurationError(f"?lease= takes a duration: {error}") from None
+    if lease_ms < _SHORTEST_LEASE_MS:
+        raise ConfigurationError("?lease= must be at least 1s, to leave time for renewing it")
+    return lease_ms

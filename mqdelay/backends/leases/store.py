@@ -1,0 +1,165 @@
+"""The contract between the lease loop and a store.
+
+A message waits under its topic. When it falls due, the first worker to notice gives a copy to each inbox
+that was declared by then; a topic's first inbox also gets all that fell due before it. Claiming a copy
+moves its time to the end of a lease, so one that is never settled simply falls due again.
+
+Every call is atomic, ends within the timeout and raises only `MqdelayError`s. Times are the store's own.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from mqdelay._errors import ConfigurationError, Unavailable
+from mqdelay.backends.admin import Finding, GroupStats
+from mqdelay.backends.seam import Inbox
+
+FORMAT_VERSION = 1
+BATCH_SIZE = 500
+BATCH_BYTES = 4 * 1024 * 1024
+"""A batch ends with the record that takes it past this."""
+LONGEST_SLEEP_MS = 5000
+"""A worker looks at least this often, so a wake-up that goes missing only makes a message late."""
+NOTICE_MS = 2 * LONGEST_SLEEP_MS
+"""Workers are told of waits shorter than this. They come across the longer ones in time."""
+
+
+class Declined(Unavailable):
+    """The store answered that it changed nothing."""
+
+
+class Lease(NamedTuple):
+    """The right to settle a copy, until someone else claims it."""
+
+    copy: int
+    token: int
+
+
+class NewMessage(NamedTuple):
+    topic: str
+    topic_key: str | None
+    wait_ms: int
+    record: bytes
+
+
+class Successor(NamedTuple):
+    lease: Lease
+    wait_ms: int
+    dead: bool
+    record: bytes
+
+
+class Copy(NamedTuple):
+    lease: Lease
+    interruptions: int
+    record: bytes
+
+
+@dataclass(slots=True)
+class Exchange:
+    """All that a worker has to say, applied in this order. A lease that was lost changes nothing."""
+
+    inbox: Inbox
+    acks: Sequence[Lease] = ()
+    successors: Sequence[Successor] = ()
+    renewals: Sequence[Lease] = ()
+    claims: int = 0
+    lease_ms: int = 0
+    """How long renewals and claims last. A renewal for 0 lets go."""
+
+    def soonest(self) -> dict[str, int]:
+        waits = [successor.wait_ms for successor in self.successors if not successor.dead]
+        if self.renewals and not self.lease_ms:
+            waits.append(0)
+        return {self.inbox.topic: min(waits)} if waits else {}
+
+
+@dataclass(slots=True)
+class Reply:
+    lost: Sequence[Lease] = ()
+    """The renewals that came too late."""
+    claimed: Sequence[Copy] = ()
+    wait_ms: int | None = None
+    """Until there is more to claim. Like `declared`, it is known only if claims were asked for."""
+    declared: bool = True
+
+
+@dataclass(slots=True)
+class Census:
+    waiting: list[tuple[str, int, int]] = field(default_factory=list)
+    """A topic, one of `TIME_LEFT_BOUNDS_MS`, and a count."""
+    parked: dict[str, int] = field(default_factory=dict)
+    groups: list[GroupStats] = field(default_factory=list)
+
+
+Notify = Callable[[str | None, int], None]
+"""Takes a topic, or None for all of them, and the milliseconds until it has something due."""
+
+
+class Store(Protocol):
+    async def connect(self) -> None:
+        """Make sure of a live connection, and of a layout that this release can use."""
+
+    async def declare(self, inboxes: Sequence[Inbox]) -> None: ...
+
+    async def write(self, withdrawals: Sequence[tuple[str, str]], messages: Sequence[NewMessage]) -> None:
+        """Withdraw these topics and keys, then add the messages.
+
+        Withdrawing deletes every copy but dead letters, which stay, and vanish if they are replayed.
+        """
+
+    async def exchange(self, request: Exchange) -> Reply: ...
+
+    async def holds(self, leases: Sequence[Lease]) -> set[Lease]:
+        """Those whose copy has been neither withdrawn nor claimed by another."""
+
+    async def check_wake_ups(self) -> None:
+        """Raise if the server is set up so that `listen` cannot work."""
+
+    async def listen(self, notify: Notify) -> None:
+        """Pass on notices until the connection fails. Notifies every topic once it is listening."""
+
+    async def inboxes(self) -> Sequence[Inbox]: ...
+
+    async def census(self) -> Census: ...
+
+    async def dead_letters(
+        self, inbox: Inbox, after: tuple[int, int], until_ms: int
+    ) -> Sequence[tuple[int, Copy]]:
+        """A batch, each with the time that it died. `after` is such a time, and a copy's number."""
+
+    async def remove_some(self, inbox: Inbox) -> bool:
+        """Delete a batch of an inbox's copies, and the inbox with the last. True once it is gone."""
+
+    async def now_ms(self) -> int: ...
+
+    async def diagnose(self) -> Sequence[Finding]: ...
+
+    async def close(self) -> None: ...
+
+
+def topic_key(topic: str, key: str) -> str:
+    return f"{topic} {key}"
+
+
+def soonest(messages: Iterable[NewMessage]) -> dict[str, int]:
+    """The shortest wait of each topic."""
+    waits: dict[str, int] = {}
+    for message in messages:
+        waits[message.topic] = min(message.wait_ms, waits.get(message.topic, message.wait_ms))
+    return waits
+
+
+def pass_on(notice: str, notify: Notify) -> None:
+    """Read a notice, which is a topic and a wait. Others may write to the same channel."""
+    topic, _, wait_ms = notice.partition(" ")
+    if wait_ms.isdecimal():
+        notify(topic, int(wait_ms))
+
+
+def check_format(version: int, where: object) -> None:
+    if version > FORMAT_VERSION:
+        raise ConfigurationError(
+            f"{where} holds format {version}, and this release reads up to {FORMAT_VERSION}: upgrade mqdelay"
+        )

@@ -1,0 +1,411 @@
+-- The store. ARGV is a verb, its request in JSON, and then any records.
+--
+-- One sorted set holds every copy, ordered by name: '<line> <time> <id>'. A line is '<topic>/' until the
+-- message is copied to its inboxes, then '<topic>/<group>', with '/held' or '/dead' after it while it is
+-- that. So the keys are few and known in advance, as a cluster requires.
+--
+-- A full server refuses a script only if its first write adds data. Publishing therefore begins by adding,
+-- and all else by removing, which lets workers drain it.
+local META, INBOXES, SCHEDULE, COPIES, RECORDS, KEYED = unpack(KEYS)
+local ALARMS_AFTER, RECORDS_AFTER = 6, 2
+local request = cjson.decode(ARGV[2])
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+
+local function call_with(command, key, arguments)
+  return #arguments > 0 and redis.call(command, key, unpack(arguments)) or {}
+end
+
+local function push(list, first, second)
+  list[#list + 1] = first
+  list[#list + 1] = second
+end
+
+-- Lua would write large numbers with an exponent, and JSON would round them.
+local function digits(number)
+  return string.format('%.0f', number)
+end
+
+local function position(line, at)
+  return string.format('%s %014.0f', line, at)
+end
+
+local function through(line, at)
+  return '(' .. position(line, at + 1)
+end
+
+local function count(line, from, to)
+  return redis.call('ZLEXCOUNT', SCHEDULE, '[' .. position(line, from), through(line, to))
+end
+
+local NEVER = 9e13
+
+local function next_time(line)
+  local first = redis.call('ZRANGEBYLEX', SCHEDULE, '[' .. line .. ' ', through(line, NEVER), 'LIMIT', 0, 1)[1]
+  return first and tonumber(string.sub(first, #line + 2, #line + 15)) or NEVER
+end
+
+-- Copies ------------------------------------------------------------------------------------------------
+
+-- A copy's state is '<line> <time> <token> <handouts> <topic and key>'. Token 0 is no lease; key '-' is withdrawn.
+local function load(ids)
+  local copies = {}
+  for index, state in ipairs(call_with('HMGET', COPIES, ids)) do
+    if state then
+      local line, at, token, handouts, key = string.match(state, '^(%S+) (%d+) (%d+) (%d+) (.*)$')
+      copies[#copies + 1] = {
+        id = ids[index], index = index, entry = line .. ' ' .. at .. ' ' .. ids[index],
+        line = line, at = tonumber(at), token = token, handouts = tonumber(handouts), key = key,
+      }
+    end
+  end
+  return copies
+end
+
+local function load_range(from, to, limit)
+  local ids = redis.call('ZRANGEBYLEX', SCHEDULE, from, to, 'LIMIT', 0, limit)
+  for index, entry in ipairs(ids) do
+    ids[index] = string.sub(entry, -16)
+  end
+  return load(ids)
+end
+
+local function load_due(line, limit)
+  return load_range('[' .. line .. ' ', through(line, now), limit)
+end
+
+local function load_leased(leases)
+  local ids, copies = {}, {}
+  for index, lease in ipairs(leases) do
+    ids[index] = lease[1]
+  end
+  for _, copy in ipairs(load(ids)) do
+    if copy.token == leases[copy.index][2] then
+      copies[#copies + 1] = copy
+    end
+  end
+  return copies
+end
+
+-- Cuts the copies down to one batch's bytes.
+local function with_records(copies)
+  local batch, size = {}, 0
+  for index, copy in ipairs(copies) do
+    if size >= request.batch_bytes then
+      break
+    end
+    copy.record = redis.call('HGET', RECORDS, copy.id) or ''
+    batch[index], size = copy, size + #copy.record
+  end
+  return batch
+end
+
+local function save(copies)
+  local old, new, states = {}, {}, {}
+  for _, copy in ipairs(copies) do
+    local place = position(copy.line, copy.at)
+    old[#old + 1] = copy.entry
+    push(new, '0', place .. ' ' .. copy.id)
+    push(states, copy.id, string.format('%s %s %d %s', place, copy.token, copy.handouts, copy.key))
+  end
+  call_with('ZREM', SCHEDULE, old)
+  call_with('ZADD', SCHEDULE, new)
+  call_with('HSET', COPIES, states)
+end
+
+-- Ids follow the clock, so that none is used again after the server has lost its last writes.
+local function reserve_ids(amount)
+  local first = math.max((redis.call('HGET', META, 'last_id') or 0) + 1, now * 1000)
+  redis.call('HSET', META, 'last_id', digits(first + amount - 1))
+  return first
+end
+
+local function add(copies, first_id)
+  local records = {}
+  for index, copy in ipairs(copies) do
+    copy.id, copy.token, copy.handouts = string.format('%016.0f', first_id + index - 1), '0', 0
+    push(records, copy.id, copy.record)
+    if copy.key ~= '' then
+      redis.call('HSET', KEYED, copy.key, (redis.call('HGET', KEYED, copy.key) or '') .. copy.id .. ' ')
+    end
+  end
+  call_with('HSET', RECORDS, records)
+  save(copies)
+end
+
+local function delete(copies)
+  local entries, ids = {}, {}
+  for index, copy in ipairs(copies) do
+    entries[index], ids[index] = copy.entry, copy.id
+  end
+  call_with('ZREM', SCHEDULE, entries)
+  call_with('HDEL', COPIES, ids)
+  call_with('HDEL', RECORDS, ids)
+  for _, copy in ipairs(copies) do
+    local siblings = copy.key ~= '' and redis.call('HGET', KEYED, copy.key)
+    if siblings == copy.id .. ' ' then
+      redis.call('HDEL', KEYED, copy.key)
+    elseif siblings then
+      redis.call('HSET', KEYED, copy.key, (string.gsub(siblings, copy.id .. ' ', '')))
+    end
+  end
+end
+
+local function is_dead(copy)
+  return string.find(copy.line, '/.*/dead$') ~= nil
+end
+
+local function withdraw(key)
+  local ids, live, dead = {}, {}, {}
+  for id in string.gmatch(redis.call('HGET', KEYED, key) or '', '%d+') do
+    ids[#ids + 1] = id
+  end
+  redis.call('HDEL', KEYED, key)
+  for _, copy in ipairs(load(ids)) do
+    copy.key = '-'
+    table.insert(is_dead(copy) and dead or live, copy)
+  end
+  delete(live)
+  save(dead)
+end
+
+-- Inboxes -----------------------------------------------------------------------------------------------
+
+-- Each group of a topic, with the time from which it gets copies.
+local function groups_of(topic)
+  return cjson.decode(redis.call('HGET', INBOXES, topic) or '{}')
+end
+
+local function fan_out(topic, groups, limit)
+  local due = load_due(topic .. '/', limit)
+  if next(groups, (next(groups))) then
+    due = with_records(due)
+  end
+  local extras = {}
+  for _, message in ipairs(due) do
+    local copies = {}
+    for group, since in pairs(groups) do
+      if since <= message.at then
+        copies[#copies + 1] = topic .. '/' .. group
+      end
+    end
+    message.line = table.remove(copies)
+    for _, line in ipairs(copies) do
+      extras[line] = extras[line] or {}
+      table.insert(extras[line], { line = line, at = message.at, key = message.key, record = message.record })
+    end
+  end
+  save(due)
+  for _, copies in pairs(extras) do
+    add(copies, reserve_ids(#copies))
+  end
+end
+
+-- Waking workers ----------------------------------------------------------------------------------------
+
+local function set_alarm(index, wait)
+  local alarm = KEYS[ALARMS_AFTER + index]
+  if alarm and wait > 0 then
+    local left = redis.call('PTTL', alarm)
+    if left < 0 or left > wait then
+      redis.pcall('SET', alarm, '', 'PX', digits(wait))
+    end
+  end
+end
+
+-- Neither kind of wake-up may fail a write that has been made.
+local function announce()
+  for index, notice in ipairs(request.soonest) do
+    local topic, wait = unpack(notice)
+    if wait < request.notice_ms then
+      redis.pcall('PUBLISH', request.channel, topic .. ' ' .. wait)
+    end
+    set_alarm(index, wait)
+  end
+end
+
+-- Verbs. Each returns its answer, and then any copies whose records go with it. ---------------------------
+
+local verbs = {}
+
+function verbs.declare()
+  for _, inbox in ipairs(request.inboxes) do
+    local group, topic = unpack(inbox)
+    local groups = groups_of(topic)
+    if not groups[group] then
+      groups[group] = next(groups) and now or 0
+      redis.call('HSET', INBOXES, topic, cjson.encode(groups))
+    end
+  end
+  return true
+end
+
+function verbs.write()
+  local first_id = #request.messages > 0 and reserve_ids(#request.messages)
+  for _, key in ipairs(request.withdrawals) do
+    withdraw(key)
+  end
+  local messages = {}
+  for index, message in ipairs(request.messages) do
+    local topic, key, wait = unpack(message)
+    messages[index] = { line = topic .. '/', at = now + wait, key = key, record = ARGV[RECORDS_AFTER + index] }
+  end
+  add(messages, first_id)
+  announce()
+  return true
+end
+
+local function replace(line)
+  local replaced, withdrawn, records = {}, {}, {}
+  for _, copy in ipairs(load_leased(request.successors)) do
+    if copy.key == '-' then
+      table.insert(withdrawn, copy)
+    else
+      local _, token, wait, dead = unpack(request.successors[copy.index])
+      -- A dead letter keeps its last lease, as the handle to drop or replay it by.
+      copy.line, copy.token = dead and line .. '/dead' or line, dead and token or '0'
+      copy.at, copy.handouts = now + wait, 0
+      table.insert(replaced, copy)
+      push(records, copy.id, ARGV[RECORDS_AFTER + copy.index])
+    end
+  end
+  delete(withdrawn)
+  save(replaced)
+  call_with('HSET', RECORDS, records)
+end
+
+local function renew()
+  local renewed, indexes = {}, {}
+  for _, copy in ipairs(load_leased(request.renewals)) do
+    if not is_dead(copy) then
+      copy.at = now + request.lease_ms
+      table.insert(renewed, copy)
+      table.insert(indexes, copy.index)
+    end
+  end
+  save(renewed)
+  return indexes
+end
+
+function verbs.exchange()
+  local topic, line = request.topic, request.topic .. '/' .. request.group
+  delete(load_leased(request.acks))
+  replace(line)
+  local answer = { renewed = renew(), claimed = {}, declared = true }
+  announce()
+  if request.claims == 0 then
+    return answer
+  end
+  local groups = groups_of(topic)
+  if not groups[request.group] then
+    answer.declared = false
+    return answer
+  end
+
+  fan_out(topic, groups, request.claims)
+  local held = line .. '/held'
+  local due = load_due(held, request.claims)
+  for _, copy in ipairs(load_due(line, request.claims - #due)) do
+    due[#due + 1] = copy
+  end
+  local claimed = with_records(due)
+  for _, copy in ipairs(claimed) do
+    push(answer.claimed, copy.id, copy.handouts)
+    copy.line, copy.at = held, now + request.lease_ms
+    copy.token, copy.handouts = request.token, copy.handouts + 1
+  end
+  save(claimed)
+  local soonest = math.min(next_time(topic .. '/'), next_time(line), next_time(held))
+  if soonest < NEVER then
+    answer.wait = soonest - now
+    set_alarm(1, answer.wait)
+  end
+  return answer, claimed
+end
+
+function verbs.holds()
+  local indexes = {}
+  for _, copy in ipairs(load_leased(request.leases)) do
+    table.insert(indexes, copy.index)
+  end
+  return indexes
+end
+
+function verbs.inboxes()
+  local inboxes = {}
+  for _, topic in ipairs(redis.call('HKEYS', INBOXES)) do
+    for group in pairs(groups_of(topic)) do
+      table.insert(inboxes, { group, topic })
+    end
+  end
+  return inboxes
+end
+
+-- Counts the first topic after `request.after` that has messages.
+function verbs.count_topic()
+  local entry = redis.call('ZRANGEBYLEX', SCHEDULE, '(' .. request.after, '+', 'LIMIT', 0, 1)[1]
+  if not entry then
+    return false
+  end
+  local topic = string.match(entry, '^[^/]+')
+  local uncopied, groups = topic .. '/', groups_of(topic)
+  local answer = { topic = topic, waiting = {}, groups = {}, parked = next(groups) and 0 or count(uncopied, 0, now) }
+  local from = now + 1
+  for band, bound in ipairs(request.bounds) do
+    local to = band < #request.bounds and now + bound or NEVER
+    local waiting = count(uncopied, from, to)
+    for group in pairs(groups) do
+      waiting = waiting + count(uncopied .. group, from, to)
+    end
+    answer.waiting[band], from = waiting, to + 1
+  end
+  for group, since in pairs(groups) do
+    local ready = count(uncopied, since, now) + count(uncopied .. group, 0, now)
+      + count(uncopied .. group .. '/held', 0, now)
+    answer.groups[group] = { ready, count(uncopied .. group .. '/dead', 0, NEVER) }
+  end
+  return answer
+end
+
+function verbs.dead_letters()
+  local line = request.topic .. '/' .. request.group .. '/dead'
+  local after = '(' .. position(line, request.after_ms) .. ' ' .. request.after_id
+  local letters, answer = with_records(load_range(after, through(line, request.until_ms), request.batch_size)), {}
+  for index, letter in ipairs(letters) do
+    answer[index] = { letter.at, letter.id, letter.token }
+  end
+  return answer, letters
+end
+
+function verbs.remove_some()
+  local topic, line = request.topic, request.topic .. '/' .. request.group
+  local groups = groups_of(topic)
+  if not groups[request.group] then
+    return true
+  end
+  fan_out(topic, groups, request.batch_size)
+  local unfinished = next_time(topic .. '/') <= now
+  for _, part in ipairs({ line, line .. '/held', line .. '/dead' }) do
+    delete(load_range('[' .. part .. ' ', through(part, NEVER), request.batch_size))
+    unfinished = unfinished or next_time(part) < NEVER
+  end
+  if unfinished then
+    return false
+  end
+  groups[request.group] = nil
+  redis.call('HDEL', INBOXES, topic)
+  if next(groups) then
+    for group in pairs(groups) do
+      groups[group] = 0 -- Nothing older is left, and one inbox must always take what comes.
+    end
+    redis.call('HSET', INBOXES, topic, cjson.encode(groups))
+  end
+  return true
+end
+
+local answer, copies = verbs[ARGV[1]]()
+local reply = { cjson.encode(answer) }
+for index, copy in ipairs(copies or {}) do
+  reply[index + 1] = copy.record
+end
+return reply

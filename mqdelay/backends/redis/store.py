@@ -1,0 +1,157 @@
+"""The store's calls, each one run of `store.lua`."""
+
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from pydantic_core import from_json, to_json
+
+from mqdelay.backends.admin import TIME_LEFT_BOUNDS_MS, Finding, GroupStats
+from mqdelay.backends.leases.store import (
+    BATCH_BYTES,
+    BATCH_SIZE,
+    NOTICE_MS,
+    Census,
+    Copy,
+    Exchange,
+    Lease,
+    NewMessage,
+    Notify,
+    Reply,
+    soonest,
+    topic_key,
+)
+from mqdelay.backends.redis.diagnosis import diagnose
+from mqdelay.backends.redis.server import Script, Server
+from mqdelay.backends.redis.wake_ups import WakeUps
+from mqdelay.backends.seam import Inbox
+
+_SCRIPT = Script("store")
+_KEYS = ("meta", "inboxes", "schedule", "copies", "records", "keyed")
+
+
+class RedisStore:
+    def __init__(self, server: Server, by_expiry: bool) -> None:
+        self._server = server
+        self._wake_ups = WakeUps(server, by_expiry)
+        self._keys = [server.prefix + name for name in _KEYS]
+
+    async def connect(self) -> None:
+        await self._server.connect()
+
+    async def declare(self, inboxes: Sequence[Inbox]) -> None:
+        await self._run("declare", inboxes=inboxes)
+
+    async def write(self, withdrawals: Sequence[tuple[str, str]], messages: Sequence[NewMessage]) -> None:
+        waits = soonest(messages)
+        await self._run(
+            "write",
+            records=[message.record for message in messages],
+            alarms=waits,
+            withdrawals=[topic_key(topic, key) for topic, key in withdrawals],
+            messages=[(topic, key or "", wait_ms) for topic, key, wait_ms, _ in messages],
+            **self._notices(waits),
+        )
+
+    async def exchange(self, request: Exchange) -> Reply:
+        token = 1 + secrets.randbits(62)
+        answer, records = await self._run(
+            "exchange",
+            records=[successor.record for successor in request.successors],
+            alarms=[request.inbox.topic],
+            **request.inbox._asdict(),
+            acks=[_text(lease) for lease in request.acks],
+            successors=[(*_text(lease), wait_ms, dead) for lease, wait_ms, dead, _ in request.successors],
+            renewals=[_text(lease) for lease in request.renewals],
+            claims=request.claims,
+            lease_ms=request.lease_ms,
+            token=str(token),
+            **self._notices(request.soonest()),
+        )
+        claimed = list(answer["claimed"])  # Lua writes an empty list as an empty object.
+        return Reply(
+            lost=list(set(request.renewals) - _chosen(request.renewals, answer["renewed"])),
+            claimed=[
+                Copy(Lease(int(id), token), handouts, record)
+                for id, handouts, record in zip(claimed[::2], claimed[1::2], records, strict=True)
+            ],
+            wait_ms=answer.get("wait"),
+            declared=answer["declared"],
+        )
+
+    async def holds(self, leases: Sequence[Lease]) -> set[Lease]:
+        positions, _ = await self._run("holds", leases=[_text(lease) for lease in leases])
+        return _chosen(leases, positions)
+
+    async def check_wake_ups(self) -> None:
+        await self._wake_ups.check()
+
+    async def listen(self, notify: Notify) -> None:
+        await self._wake_ups.listen(notify)
+
+    async def inboxes(self) -> Sequence[Inbox]:
+        inboxes, _ = await self._run("inboxes")
+        return [Inbox(*inbox) for inbox in inboxes]
+
+    async def census(self) -> Census:
+        census, after = Census(), ""
+        groups = {inbox: GroupStats(*inbox, 0, 0) for inbox in await self.inboxes()}
+        while counts := (await self._run("count_topic", after=after, bounds=TIME_LEFT_BOUNDS_MS))[0]:
+            topic = counts["topic"]
+            bands = zip(TIME_LEFT_BOUNDS_MS, counts["waiting"], strict=True)
+            census.waiting += [(topic, bound, count) for bound, count in bands]
+            census.parked[topic] = counts["parked"]
+            for group, (ready, dead) in counts["groups"].items():
+                groups[Inbox(group, topic)] = GroupStats(group, topic, ready, dead)
+            after = f"{topic}/~"  # Past every group's name.
+        census.groups = list(groups.values())
+        return census
+
+    async def dead_letters(
+        self, inbox: Inbox, after: tuple[int, int], until_ms: int
+    ) -> Sequence[tuple[int, Copy]]:
+        letters, records = await self._run(
+            "dead_letters",
+            **inbox._asdict(),
+            after_ms=after[0],
+            after_id=f"{after[1]:016}",
+            until_ms=until_ms,
+        )
+        return [
+            (died_ms, Copy(Lease(int(id), int(token)), 0, record))
+            for (died_ms, id, token), record in zip(letters, records, strict=True)
+        ]
+
+    async def remove_some(self, inbox: Inbox) -> bool:
+        gone, _ = await self._run("remove_some", **inbox._asdict())
+        return bool(gone)
+
+    async def now_ms(self) -> int:
+        seconds, microseconds = await self._server.call("TIME")
+        return int(seconds) * 1000 + int(microseconds) // 1000
+
+    async def diagnose(self) -> Sequence[Finding]:
+        return [*await diagnose(self._server), *await self._wake_ups.diagnose()]
+
+    async def close(self) -> None:
+        await self._server.close()
+
+    def _notices(self, waits: Mapping[str, int]) -> dict[str, Any]:
+        return {"soonest": list(waits.items()), "channel": self._wake_ups.channel, "notice_ms": NOTICE_MS}
+
+    async def _run(
+        self, verb: str, *, records: Sequence[bytes] = (), alarms: Iterable[str] = (), **request: object
+    ) -> tuple[Any, list[bytes]]:
+        keys = [*self._keys, *self._wake_ups.alarm_keys(alarms)]
+        request |= {"batch_size": BATCH_SIZE, "batch_bytes": BATCH_BYTES}
+        answer, *found = await self._server.evaluate(_SCRIPT, keys, [verb, to_json(request), *records])
+        return from_json(answer), found
+
+
+def _text(lease: Lease) -> tuple[str, str]:
+    """Lua's numbers are too small for these."""
+    return f"{lease.copy:016}", str(lease.token)
+
+
+def _chosen(leases: Sequence[Lease], positions: Iterable[int]) -> set[Lease]:
+    return {leases[position - 1] for position in positions}

@@ -1,0 +1,162 @@
+"""Transactions on one namespace's tables, which are created on first use.
+
+A transaction is a list of statements that is known in advance. It takes one round trip, so a client that
+stalls cannot sit on its locks. In a statement, `@now` is the store's time in milliseconds.
+"""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+
+from mqdelay._errors import ConfigurationError
+from mqdelay.backends.address import Address
+from mqdelay.backends.admin import Finding
+from mqdelay.backends.leases import pool
+from mqdelay.backends.leases.store import FORMAT_VERSION, Declined, Notify, check_format
+from mqdelay.backends.seam import Settings
+
+Rows = list[tuple[Any, ...]]
+Mode = Literal["read", "write", "durable"]
+"""A crash of the machine may undo the last plain writes, but not a durable one."""
+
+
+class Statement(NamedTuple):
+    text: str
+    values: Sequence[object] | Mapping[str, object] = ()
+    """For `?` or for `:name`."""
+
+
+class MissingTable(Declined):
+    """Before first use, or because someone has dropped it."""
+
+
+class Connection(pool.Connection, Protocol):
+    async def run(self, statements: Sequence[Statement], mode: Mode) -> list[Rows]:
+        """The rows of each statement."""
+
+
+class Database(ABC):
+    writers: ClassVar[int]
+    serial_type: ClassVar[str]
+    bytes_type: ClassVar[str]
+    skip_locked: ClassVar[str]
+    table_options: ClassVar[str] = ""
+
+    def __init__(self, address: Address, settings: Settings) -> None:
+        self.address = address
+        self.namespace = settings.namespace
+        self.timeout = settings.timeout
+        self.messages, self.inboxes, self.keys, self.schema = (
+            f'"{self.namespace}_{name}"' for name in ("messages", "inboxes", "keys", "schema")
+        )
+        self._readers = pool.Pool(self._open_and_prepare, 2)
+        self._writers = pool.Pool(self._open_and_prepare, self.writers)
+
+    @abstractmethod
+    async def open(self) -> Connection: ...
+
+    @abstractmethod
+    def lock(self, names: Iterable[str], *, shared: bool = False) -> list[Statement]:
+        """Keep out other transactions that lock these names, until this one ends."""
+
+    @abstractmethod
+    def announce(self, soonest: Mapping[str, int]) -> list[Statement]:
+        """Tell those who `listen` how soon each topic has something due."""
+
+    @abstractmethod
+    def among(self, query: str) -> str:
+        """`IN`, with a query that runs exactly once."""
+
+    @abstractmethod
+    def move(self, condition: str, insert: str) -> list[str]:
+        """Delete the messages that meet a condition, and run an insert that reads them as `moved`."""
+
+    @abstractmethod
+    async def listen(self, notify: Notify) -> None: ...
+
+    @abstractmethod
+    async def diagnose(self) -> Sequence[Finding]: ...
+
+    async def connect(self) -> None:
+        async with pool.deadline(self.timeout, self.address), self._writers.borrow():
+            pass
+
+    async def run(self, statements: Sequence[Statement], mode: Mode) -> list[Rows]:
+        connections = self._readers if mode == "read" else self._writers
+        async with pool.deadline(self.timeout, self.address), connections.borrow() as connection:
+            return await connection.run(statements, mode)
+
+    async def read(self, text: str, **values: object) -> Rows:
+        return (await self.run([Statement(text, values)], "read"))[0]
+
+    async def close(self) -> None:
+        await self._readers.close()
+        await self._writers.close()
+
+    async def _open_and_prepare(self) -> Connection:
+        connection = await self.open()
+        try:
+            await self._prepare(connection)
+        except BaseException:
+            await connection.close()
+            raise
+        return connection
+
+    async def _prepare(self, connection: Connection) -> None:
+        # Looking first lets a user with no right to create tables use those that are there.
+        look = Statement(f"SELECT version, namespace FROM {self.schema}")
+        try:
+            [found] = await connection.run([look], "read")
+        except MissingTable:
+            found = []
+        if not found:
+            *_, found = await connection.run([*self.lock([""]), *self._create_tables(), look], "durable")
+        version, namespace = found[0]
+        check_format(version, self.address)
+        if namespace != self.namespace:
+            raise ConfigurationError(
+                f"{self.address} cannot tell namespace {self.namespace!r} from {namespace!r}: choose another"
+            )
+
+    def _create_tables(self) -> list[Statement]:
+        definitions = [
+            f"""TABLE IF NOT EXISTS {self.messages} (
+                id {self.serial_type},
+                topic TEXT NOT NULL,
+                group_name TEXT NOT NULL DEFAULT '',
+                dead INTEGER NOT NULL DEFAULT 0,
+                wake_ms BIGINT NOT NULL,
+                lease BIGINT,
+                handouts INTEGER NOT NULL DEFAULT 0,
+                topic_key TEXT,
+                withdrawn INTEGER NOT NULL DEFAULT 0,
+                record {self.bytes_type} NOT NULL
+            ) {self.table_options}""",
+            f"""INDEX IF NOT EXISTS "{self.namespace}_bytime"
+                ON {self.messages} (topic, group_name, dead, wake_ms, id)""",
+            f"""INDEX IF NOT EXISTS "{self.namespace}_bykey"
+                ON {self.messages} (topic_key) WHERE topic_key IS NOT NULL""",
+            f"""TABLE IF NOT EXISTS {self.inboxes} (
+                topic TEXT NOT NULL,
+                group_name TEXT NOT NULL,
+                since_ms BIGINT NOT NULL,
+                PRIMARY KEY (topic, group_name)
+            )""",
+            f"""TABLE IF NOT EXISTS {self.keys} (
+                topic_key TEXT PRIMARY KEY,
+                first_version BIGINT NOT NULL,
+                last_version BIGINT NOT NULL,
+                lowest_current BIGINT NOT NULL,
+                expires_ms BIGINT NOT NULL
+            )""",
+            f'INDEX IF NOT EXISTS "{self.namespace}_byexpiry" ON {self.keys} (expires_ms)',
+            f"""TABLE IF NOT EXISTS {self.schema} (
+                namespace TEXT PRIMARY KEY, version INTEGER NOT NULL, identity TEXT NOT NULL
+            )""",
+        ]
+        stamp = Statement(
+            f"INSERT INTO {self.schema} SELECT ?, ?, ? WHERE NOT EXISTS (SELECT 1 FROM {self.schema})",
+            (self.namespace, FORMAT_VERSION, secrets.token_hex(8)),
+        )
+        return [*(Statement(f"CREATE {definition}") for definition in definitions), stamp]

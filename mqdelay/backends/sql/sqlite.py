@@ -1,0 +1,223 @@
+"""`sqlite:///relative.db` and `sqlite:////absolute.db`: one file, shared by the processes of a machine."""
+
+import asyncio
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+from weakref import WeakSet
+
+from mqdelay._errors import ConfigurationError, MqdelayError, Unavailable
+from mqdelay.backends.address import Address
+from mqdelay.backends.admin import Finding
+from mqdelay.backends.leases.backend import StoreBackend
+from mqdelay.backends.leases.ledger import StoreLedger
+from mqdelay.backends.leases.store import Declined, Notify
+from mqdelay.backends.ledger import Ledger
+from mqdelay.backends.seam import Backend, Settings
+from mqdelay.backends.sql.database import Database, MissingTable, Mode, Rows, Statement
+from mqdelay.backends.sql.key_records import SqlKeyRecords
+from mqdelay.backends.sql.store import SqlStore
+
+T = TypeVar("T")
+
+_OLDEST_VERSION = (3, 35)
+_WATCH_SECONDS = 0.04
+# SQLite's own wait for a lock backs off to 100 ms, and cannot be interrupted.
+_BUSY_SECONDS = 0.001
+_UNUSABLE = {sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM}
+
+
+def open_backend(address: Address, settings: Settings) -> Backend:
+    return StoreBackend(SqlStore(SQLite(address, settings)), address, settings, durable=True)
+
+
+def open_ledger(address: Address, settings: Settings) -> Ledger:
+    return StoreLedger(SqlKeyRecords(SQLite(address, settings)), settings.timeout)
+
+
+class SQLite(Database):
+    """There is one writer at a time, so nothing needs a lock of its own."""
+
+    writers = 1
+    serial_type = "INTEGER PRIMARY KEY AUTOINCREMENT"
+    bytes_type = "BLOB"
+    skip_locked = ""
+
+    def __init__(self, address: Address, settings: Settings) -> None:
+        super().__init__(address, settings)
+        name = address.path[1:]
+        if not address.base_url.startswith("sqlite:///") or not name:
+            raise ConfigurationError("name a file, as in sqlite:///relative.db or sqlite:////absolute.db")
+        if name == ":memory:":
+            raise ConfigurationError("sqlite:// needs a file: for messages in memory, use memory://")
+        if sqlite3.sqlite_version_info < _OLDEST_VERSION:
+            raise ConfigurationError(f"sqlite:// needs SQLite 3.35, and Python has {sqlite3.sqlite_version}")
+        self._path = Path(os.path.expanduser(name)).absolute()
+
+    async def open(self) -> "Connection":
+        return Connection(self._path)
+
+    def lock(self, names: Iterable[str], *, shared: bool = False) -> list[Statement]:
+        return []
+
+    def announce(self, soonest: Mapping[str, int]) -> list[Statement]:
+        return []
+
+    def among(self, query: str) -> str:
+        return f"IN ({query})"
+
+    def move(self, condition: str, insert: str) -> list[str]:
+        return [
+            f"WITH moved AS (SELECT * FROM {self.messages} WHERE {condition}) {insert}",
+            f"DELETE FROM {self.messages} WHERE {condition}",
+        ]
+
+    async def listen(self, notify: Notify) -> None:
+        """SQLite sends no notices, but it can say cheaply whether anyone has written to the file."""
+        soonest = Statement(f"""
+            SELECT topic, min(wait_ms) FROM (
+                SELECT topic, (SELECT min(wake_ms) - @now FROM {self.messages} AS m
+                    WHERE m.topic = i.topic AND m.group_name = i.group_name AND dead = 0) AS wait_ms
+                FROM (SELECT topic, group_name FROM {self.inboxes}
+                    UNION SELECT topic, '' FROM {self.inboxes}) AS i
+            ) WHERE wait_ms IS NOT NULL GROUP BY topic""")
+        connection = await self.open()
+        try:
+            await connection.wait_for_change()
+            notify(None, 0)
+            while True:
+                await connection.wait_for_change()
+                for topic, wait_ms in (await connection.run([soonest], "read"))[0]:
+                    notify(topic, wait_ms)
+        finally:
+            await connection.close()
+
+    async def diagnose(self) -> Sequence[Finding]:
+        [(journal,)] = await self.read("PRAGMA journal_mode")
+        findings = [Finding("ok", f"SQLite {sqlite3.sqlite_version}, in {self._path}")]
+        if journal != "wal":
+            text = "The file has no write-ahead log, so readers and writers wait for each other"
+            findings.append(Finding("warning", text, "Move it to a local disk"))
+        return findings
+
+
+class Connection:
+    """Does its work on a thread of its own."""
+
+    def __init__(self, path: Path) -> None:
+        self.in_use = threading.Lock()
+        self._path = path
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="mqdelay sqlite")
+        self._closing = threading.Event()
+        self._file: sqlite3.Connection | None = None
+        self._data_version: int | None = None
+        with _registering:
+            _connections.add(self)
+
+    async def is_alive(self) -> bool:
+        return True
+
+    async def run(self, statements: Sequence[Statement], mode: Mode) -> list[Rows]:
+        now = str(time.time_ns() // 1_000_000)
+
+        def transact(file: sqlite3.Connection) -> list[Rows]:
+            if mode != "read":
+                file.execute(f"PRAGMA synchronous = {'FULL' if mode == 'durable' else 'NORMAL'}")
+            with file:
+                file.execute("BEGIN" if mode == "read" else "BEGIN IMMEDIATE")
+                return [
+                    file.execute(text.replace("@now", now), values).fetchall() for text, values in statements
+                ]
+
+        return await asyncio.wrap_future(self._thread.submit(self._when_free, transact))
+
+    async def wait_for_change(self) -> None:
+        def watch() -> None:
+            seen = self._data_version
+            while self._data_version == seen and not self._closing.wait(_WATCH_SECONDS):
+                [self._data_version] = self._when_free(
+                    lambda file: file.execute("PRAGMA data_version").fetchone()
+                )
+
+        await asyncio.wrap_future(self._thread.submit(watch))
+
+    async def close(self) -> None:
+        def finish() -> None:
+            with self.in_use:
+                self.close_file()
+
+        self._closing.set()
+        closed = self._thread.submit(finish)
+        self._thread.shutdown(wait=False)
+        await asyncio.shield(asyncio.wrap_future(closed))
+
+    def close_file(self) -> None:
+        if self._file:
+            with suppress(sqlite3.Error):
+                self._file.close()
+        self._file = self._data_version = None
+
+    def _when_free(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        while not self._closing.is_set():
+            try:
+                with self.in_use:
+                    return work(self._file or self._open_file())
+            except sqlite3.Error as error:
+                if _code(error) != sqlite3.SQLITE_BUSY:
+                    raise self._explain(error) from error
+            time.sleep(_BUSY_SECONDS)
+        raise Unavailable("the client was closed")
+
+    def _open_file(self) -> sqlite3.Connection:
+        file = sqlite3.connect(self._path, timeout=0, isolation_level=None, check_same_thread=False)
+        try:
+            file.execute("PRAGMA journal_mode = WAL")
+        except sqlite3.Error:
+            file.close()
+            raise
+        self._file = file
+        return file
+
+    def _explain(self, error: sqlite3.Error) -> MqdelayError:
+        if _code(error) in _UNUSABLE:
+            return ConfigurationError(
+                f"cannot use {self._path}: {error}. Its folder must exist, and both must be writable"
+            )
+        if str(error).startswith("no such table"):
+            return MissingTable(f"{self._path}: {error}")
+        kind = Declined if _code(error) == sqlite3.SQLITE_FULL else Unavailable
+        return kind(f"{self._path}: {error}")
+
+
+def _code(error: sqlite3.Error) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+# A child that inherits an open file believes that it holds its parent's locks, and its writes can be lost.
+_connections: WeakSet[Connection] = WeakSet()
+_registering = threading.Lock()
+
+
+def _close_files_for_fork() -> None:
+    _registering.acquire()
+    for connection in _connections:
+        connection.in_use.acquire()
+        connection.close_file()
+
+
+def _resume_after_fork() -> None:
+    for connection in _connections:
+        connection.in_use.release()
+    _registering.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_close_files_for_fork, after_in_parent=_resume_after_fork, after_in_child=_resume_after_fork
+    )

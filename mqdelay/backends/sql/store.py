@@ -1,0 +1,238 @@
+"""The store, in the SQL that SQLite and PostgreSQL share.
+
+A message with an empty `group_name` has not been copied to its topic's inboxes yet. Workers lock a topic in
+shared mode. What has to see all of its copies at once, as a cancel does, locks it alone.
+"""
+
+import secrets
+from collections.abc import Iterable, Sequence
+from itertools import chain
+
+from mqdelay.backends.admin import TIME_LEFT_BOUNDS_MS, Finding, GroupStats
+from mqdelay.backends.leases.store import (
+    BATCH_BYTES,
+    BATCH_SIZE,
+    Census,
+    Copy,
+    Exchange,
+    Lease,
+    NewMessage,
+    Notify,
+    Reply,
+    Successor,
+    soonest,
+    topic_key,
+)
+from mqdelay.backends.seam import Inbox
+from mqdelay.backends.sql.database import Database, Statement
+
+_UNCOPIED = "topic = :topic AND group_name = '' AND dead = 0"
+_INBOX = "topic = :topic AND group_name = :group"
+
+
+class SqlStore:
+    def __init__(self, database: Database) -> None:
+        self._db = database
+        self._messages = database.messages
+        self._inboxes = database.inboxes
+
+    async def connect(self) -> None:
+        await self._db.connect()
+
+    async def declare(self, inboxes: Sequence[Inbox]) -> None:
+        add = f"""
+            INSERT INTO {self._inboxes} VALUES (:topic, :group,
+                CASE WHEN EXISTS (SELECT 1 FROM {self._inboxes} WHERE topic = :topic) THEN @now ELSE 0 END)
+            ON CONFLICT DO NOTHING"""
+        locks = self._db.lock(inbox.topic for inbox in inboxes)
+        await self._db.run([*locks, *(Statement(add, inbox._asdict()) for inbox in inboxes)], "durable")
+
+    async def write(self, withdrawals: Sequence[tuple[str, str]], messages: Sequence[NewMessage]) -> None:
+        statements = []
+        if withdrawals:
+            keys = [topic_key(topic, key) for topic, key in withdrawals]
+            chosen = f"topic_key IN ({_repeat('?', keys)})"
+            statements += [
+                *self._db.lock(topic for topic, _ in withdrawals),
+                Statement(f"DELETE FROM {self._messages} WHERE {chosen} AND dead = 0", keys),
+                Statement(
+                    f"UPDATE {self._messages} SET withdrawn = 1, topic_key = NULL WHERE {chosen}", keys
+                ),
+            ]
+        if messages:
+            insert = f"""
+                INSERT INTO {self._messages} (topic, topic_key, wake_ms, record)
+                SELECT column1, column2, @now + column3, column4
+                FROM (VALUES {_repeat("(?, ?, ?, ?)", messages)}) AS added"""
+            statements += [Statement(insert, list(chain(*messages))), *self._db.announce(soonest(messages))]
+        await self._db.run(statements, "durable")
+
+    async def exchange(self, request: Exchange) -> Reply:
+        statements = [
+            *self._db.lock([request.inbox.topic], shared=True),
+            *self._db.announce(request.soonest()),
+        ]
+        if request.acks:
+            statements.append(Statement(f"DELETE FROM {self._messages} WHERE {_leased(request.acks)}"))
+        if request.successors:
+            statements += self._replace(request.successors)
+        if request.renewals:
+            statements.append(self._renew(request.renewals, request.lease_ms))
+        renewal = len(statements) - 1
+        if request.claims:
+            statements += self._claim(request.inbox, request.claims, request.lease_ms)
+        # Losing a claim or an ack to a crash only repeats a delivery.
+        results = await self._db.run(statements, "durable" if request.successors else "write")
+
+        reply = Reply()
+        if request.renewals:
+            reply.lost = list(set(request.renewals).difference(results[renewal]))
+        if request.claims:
+            claimed, [(declared, *waits)] = results[-2:]
+            reply.claimed = [
+                Copy(Lease(id, token), handouts - 1, record)
+                for id, token, handouts, record in sorted(claimed)
+            ]
+            reply.declared = bool(declared)
+            reply.wait_ms = min((wait for wait in waits if wait is not None), default=None)
+        return reply
+
+    async def holds(self, leases: Sequence[Lease]) -> set[Lease]:
+        rows = await self._db.read(f"SELECT id, lease FROM {self._messages} WHERE {_leased(leases)}")
+        return {Lease(*row) for row in rows}
+
+    async def check_wake_ups(self) -> None:
+        """They need no set-up."""
+
+    async def listen(self, notify: Notify) -> None:
+        await self._db.listen(notify)
+
+    async def inboxes(self) -> Sequence[Inbox]:
+        return [Inbox(*row) for row in await self._db.read(f"SELECT group_name, topic FROM {self._inboxes}")]
+
+    async def census(self) -> Census:
+        *bounds, longest = TIME_LEFT_BOUNDS_MS
+        bands = " ".join(f"WHEN wake_ms <= @now + {bound} THEN {bound}" for bound in bounds)
+        count = f"SELECT count(*) FROM {self._messages} AS m WHERE m.topic = i.topic"
+        queries = [
+            f"""SELECT topic, CASE {bands} ELSE {longest} END, count(*) FROM {self._messages}
+                WHERE wake_ms > @now AND lease IS NULL GROUP BY 1, 2""",
+            f"""SELECT topic, count(*) FROM {self._messages}
+                WHERE wake_ms <= @now AND topic NOT IN (SELECT topic FROM {self._inboxes}) GROUP BY 1""",
+            f"""SELECT group_name, topic,
+                    ({count} AND m.group_name = '' AND dead = 0 AND wake_ms BETWEEN since_ms AND @now)
+                    + ({count} AND m.group_name = i.group_name AND dead = 0 AND wake_ms <= @now),
+                    ({count} AND m.group_name = i.group_name AND dead = 1)
+                FROM {self._inboxes} AS i""",
+        ]
+        waiting, parked, groups = await self._db.run([Statement(query) for query in queries], "read")
+        return Census(waiting, dict(parked), [GroupStats(*row) for row in groups])
+
+    async def dead_letters(
+        self, inbox: Inbox, after: tuple[int, int], until_ms: int
+    ) -> Sequence[tuple[int, Copy]]:
+        page = f"{_INBOX} AND dead = 1 AND (wake_ms, id) > (:died, :id) AND wake_ms <= :until"
+        rows = await self._db.read(
+            f"SELECT wake_ms, id, lease, record FROM {self._messages} WHERE id {self._batch(page, '')}",
+            **inbox._asdict(),
+            died=after[0],
+            id=after[1],
+            until=until_ms,
+            limit=BATCH_SIZE,
+        )
+        return [(died_ms, Copy(Lease(id, token), 0, record)) for died_ms, id, token, record in sorted(rows)]
+
+    async def remove_some(self, inbox: Inbox) -> bool:
+        some = self._db.among(f"SELECT id FROM {self._messages} WHERE {_INBOX} LIMIT :limit")
+        declared = f"EXISTS (SELECT 1 FROM {self._inboxes} WHERE {_INBOX})"
+        steps = [
+            *self._fan_out(),
+            f"DELETE FROM {self._messages} WHERE id {some} AND {declared}",
+            f"""DELETE FROM {self._inboxes} WHERE {_INBOX}
+                AND NOT EXISTS (SELECT 1 FROM {self._messages} WHERE {_INBOX})
+                AND NOT EXISTS (SELECT 1 FROM {self._messages} WHERE {_UNCOPIED} AND wake_ms <= @now)""",
+            # One inbox must always take what is older than the others.
+            f"""UPDATE {self._inboxes} SET since_ms = 0 WHERE topic = :topic
+                AND NOT EXISTS (SELECT 1 FROM {self._inboxes} WHERE topic = :topic AND since_ms = 0)""",
+            f"SELECT NOT {declared}",
+        ]
+        values = {**inbox._asdict(), "limit": BATCH_SIZE}
+        statements = [*self._db.lock([inbox.topic]), *(Statement(step, values) for step in steps)]
+        *_, [(gone,)] = await self._db.run(statements, "durable")
+        return bool(gone)
+
+    async def now_ms(self) -> int:
+        return int((await self._db.read("SELECT @now"))[0][0])
+
+    async def diagnose(self) -> Sequence[Finding]:
+        return await self._db.diagnose()
+
+    async def close(self) -> None:
+        await self._db.close()
+
+    def _replace(self, successors: Sequence[Successor]) -> list[Statement]:
+        """A dead letter keeps its last lease, as the handle to drop or replay it by."""
+        leased = _leased([successor.lease for successor in successors])
+        update = f"""
+            UPDATE {self._messages} SET wake_ms = @now + column2, dead = column3, record = column4,
+                handouts = 0, lease = CASE WHEN column3 = 1 THEN lease END
+            FROM (VALUES {_repeat("(?, ?, ?, ?)", successors)}) AS successor
+            WHERE id = column1 AND {leased}"""
+        rows = ((lease.copy, wait_ms, int(dead), record) for lease, wait_ms, dead, record in successors)
+        return [
+            Statement(f"DELETE FROM {self._messages} WHERE {leased} AND withdrawn = 1"),
+            Statement(update, list(chain(*rows))),
+        ]
+
+    def _renew(self, leases: Sequence[Lease], lease_ms: int) -> Statement:
+        return Statement(
+            f"""UPDATE {self._messages} SET wake_ms = @now + ?
+                WHERE {_leased(leases)} AND dead = 0 RETURNING id, lease""",
+            [lease_ms],
+        )
+
+    def _claim(self, inbox: Inbox, limit: int, lease_ms: int) -> list[Statement]:
+        live = f"{_INBOX} AND dead = 0"
+        steps = [
+            *self._fan_out(),
+            f"""UPDATE {self._messages}
+                SET wake_ms = @now + :lease_ms, lease = :token + id, handouts = handouts + 1
+                WHERE id {self._batch(f"{live} AND wake_ms <= @now", self._db.skip_locked)}
+                RETURNING id, lease, handouts, record""",
+            # In one statement, so that what another worker is copying shows in one place or the other.
+            f"""SELECT EXISTS (SELECT 1 FROM {self._inboxes} WHERE {_INBOX}),
+                (SELECT min(wake_ms) FROM {self._messages} WHERE {_UNCOPIED}) - @now,
+                (SELECT min(wake_ms) FROM {self._messages} WHERE {live}) - @now""",
+        ]
+        values = {**inbox._asdict(), "limit": limit, "lease_ms": lease_ms, "token": secrets.randbits(62)}
+        return [Statement(step, values) for step in steps]
+
+    def _fan_out(self) -> list[str]:
+        declared = f"EXISTS (SELECT 1 FROM {self._inboxes} WHERE {_INBOX})"
+        due = self._batch(f"{_UNCOPIED} AND wake_ms <= @now AND {declared}", self._db.skip_locked)
+        copy = f"""
+            INSERT INTO {self._messages} (topic, group_name, wake_ms, topic_key, record)
+            SELECT i.topic, i.group_name, wake_ms, topic_key, record
+            FROM moved CROSS JOIN {self._inboxes} AS i
+            WHERE i.topic = :topic AND since_ms <= wake_ms ORDER BY wake_ms, id"""
+        return self._db.move(f"id {due}", copy)
+
+    def _batch(self, condition: str, locking: str) -> str:
+        """Matches the ids of the earliest that meet a condition, up to `:limit` and `BATCH_BYTES`."""
+        return self._db.among(f"""
+            SELECT id FROM (
+                SELECT id, sum(size) OVER (ORDER BY wake_ms, id) - size AS ahead FROM (
+                    SELECT id, wake_ms, length(record) AS size FROM {self._messages}
+                    WHERE {condition} ORDER BY wake_ms, id LIMIT :limit {locking}
+                ) AS earliest
+            ) AS summed WHERE ahead < {BATCH_BYTES}""")
+
+
+def _leased(leases: Sequence[Lease]) -> str:
+    """No two copies have the same token, so the two lists need no pairing."""
+    ids, tokens = (",".join(f"{number:d}" for number in column) for column in zip(*leases, strict=True))
+    return f"id IN ({ids}) AND lease IN ({tokens})"
+
+
+def _repeat(placeholder: str, items: Iterable[object]) -> str:
+    return ",".join(placeholder for _ in items)

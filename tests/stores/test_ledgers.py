@@ -1,0 +1,102 @@
+"""The key records that `?keys=URL` gives a broker."""
+
+import asyncio
+from urllib.parse import quote
+
+import pytest
+
+from mqdelay._clock import Clock
+from mqdelay.backends import take_ledger
+from mqdelay.backends.address import Address
+from mqdelay.backends.ledger import HORIZON_MS
+from mqdelay.backends.seam import KeyUnverifiable, Settings
+from mqdelay.backends.sql.database import Statement
+
+pytestmark = pytest.mark.targets("sqlite", "postgres", "redis")
+
+
+@pytest.fixture
+def new_ledger(site):
+    def open_one(suffix=""):
+        url = site.url.partition("&")[0] + suffix
+        ledger = take_ledger(Address(f"amqp://broker?keys={quote(url)}"), Settings("unused", 10, Clock()))
+        site.push_async_callback(ledger.close)
+        return ledger
+
+    return open_one
+
+
+async def publish(ledger, key="7"):
+    version = await ledger.begin("order", key)
+    await ledger.commit("order", key, version)
+    return version
+
+
+async def current(ledger, *versions):
+    return [await ledger.is_current("order", "7", version) for version in versions]
+
+
+async def test_racing_clients_agree_on_an_identity_that_is_their_namespaces_alone(new_ledger):
+    identities = await asyncio.gather(*(new_ledger().identity() for _ in range(6)))
+    assert len(set(identities)) == 1
+    assert identities[0].isalnum()
+    assert await new_ledger("x").identity() != identities[0]
+
+
+async def test_a_publish_withdraws_earlier_ones_only_when_it_commits(new_ledger):
+    one, other = new_ledger(), new_ledger()
+    first = await publish(one)
+    second, third = await other.begin("order", "7"), await one.begin("order", "7")
+    assert await current(one, first, second, third) == [True, True, True]
+    await one.commit("order", "7", third)
+    await other.commit("order", "7", second)
+    assert await current(other, first, second, third) == [False, False, True]
+
+
+async def test_a_cancel_withdraws_what_has_begun_and_nothing_later(new_ledger):
+    ledger = new_ledger()
+    await ledger.cancel("order", "7")
+    begun = await ledger.begin("order", "7")
+    await ledger.cancel("other", "7")
+    assert await current(ledger, begun) == [True]
+    await ledger.cancel("order", "7")
+    await ledger.commit("order", "7", begun)
+    assert await current(ledger, begun) == [False]
+    assert await current(ledger, await publish(ledger)) == [True]
+
+
+async def test_concurrent_calls_keep_their_order_and_never_share_a_version(new_ledger):
+    async def begin_many(ledger, keys):
+        return await asyncio.gather(*(ledger.begin("order", key) for key in keys * 200))
+
+    keys = ["a", "é'%s :b? @now", "c"]
+    forwards, backwards = await asyncio.gather(
+        begin_many(new_ledger(), keys), begin_many(new_ledger(), keys[::-1])
+    )
+    ours, theirs = forwards[::3], backwards[2::3]
+    assert ours == sorted(ours, key=int)
+    assert len({*ours, *theirs}) == 400
+
+
+async def test_a_record_expires_and_its_versions_are_not_used_again(new_ledger, target):
+    ledger = new_ledger()
+    old = await publish(ledger)
+    if target.name == "redis":
+        server = ledger._records._server
+        key = f"{server.prefix}key:order 7"
+        assert HORIZON_MS - 60_000 < await server.call("PTTL", key) <= HORIZON_MS
+        await server.call("PEXPIRE", key, 0)
+    else:
+        database = ledger._records._db
+        age = f"UPDATE {database.keys} SET expires_ms = expires_ms - {HORIZON_MS + 1}"
+        await database.run([Statement(age)], "write")
+    await publish(ledger, "another")
+    with pytest.raises(KeyUnverifiable):
+        await current(ledger, old)
+
+    await asyncio.sleep(0.01)
+    new = await ledger.begin("order", "7")
+    with pytest.raises(KeyUnverifiable):
+        await current(ledger, old)
+    await ledger.commit("order", "7", new)
+    assert await current(ledger, old, new) == [False, True]

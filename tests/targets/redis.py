@@ -1,0 +1,10 @@
+from functools import partial
+
+from tests.servers import Redis, Valkey
+from tests.targets.sql import Leased
+
+TARGETS = [
+    Leased("redis", Redis),
+    Leased("redis-expiry", partial(Redis, "--notify-keyspace-events", "Kx"), wake="expiry"),
+    Leased("valkey", Valkey),
+]
