@@ -1,47 +1,92 @@
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
-from dataclasses import replace
 
 from mqdelay._clock import Clock
 from mqdelay._errors import Unsupported
-from mqdelay.backends.admin import Finding, Stats
-from mqdelay.backends.rabbitmq import wire
-from mqdelay.backends.rabbitmq.delivery import RabbitDelivery
+from mqdelay.backends.admin import Finding
+from mqdelay.backends.broker_admin import Stats
+from mqdelay.backends.rabbitmq import census
+from mqdelay.backends.rabbitmq.canary import Canary
+from mqdelay.backends.rabbitmq.dead_letters import read_dead
+from mqdelay.backends.rabbitmq.diagnosis import Diagnosis
+from mqdelay.backends.rabbitmq.discard import start_discarding, stop_discarding, unbind
+from mqdelay.backends.rabbitmq.forwarder import Forwarder
 from mqdelay.backends.rabbitmq.link import Link
-from mqdelay.backends.rabbitmq.reader import read_through
-from mqdelay.backends.rabbitmq.topology import Topology, to_dead
+from mqdelay.backends.rabbitmq.management import Management, NoManagement
+from mqdelay.backends.rabbitmq.probe import MISSING, Probe
+from mqdelay.backends.rabbitmq.routing import Router
+from mqdelay.backends.rabbitmq.topology import Binding, to_dead, to_ready
 from mqdelay.backends.seam import Delivery, Envelope, Inbox
 
 
 class RabbitAdmin:
     def __init__(
-        self, link: Link, topology: Topology, send: Callable[[Envelope, str], Awaitable[None]], clock: Clock
+        self,
+        link: Link,
+        management: Management,
+        router: Router,
+        forwarder: Forwarder | None,
+        send: Callable[[Envelope, str], Awaitable[None]],
+        clock: Clock,
     ) -> None:
         self._link = link
-        self._topology = topology
+        self._management = management
+        self._router = router
+        self._topology = router.topology
+        self._forwarder = forwarder
         self._send = send
         self._clock = clock
 
     async def inboxes(self) -> Sequence[Inbox]:
-        raise Unsupported("AMQP cannot list queues")
+        async with Probe(self._link):  # If the broker is down, that is the error to give.
+            try:
+                return census.inboxes_among(self._topology, await census.queue_names(self._management))
+            except NoManagement as reason:
+                raise Unsupported(census.way_out(reason)) from None
+
+    async def existing(self, named: Sequence[Inbox]) -> Sequence[Inbox]:
+        async with Probe(self._link) as probe:
+            return [inbox for inbox in named if await census.count_inbox(probe, self._topology, inbox)]
 
     async def stats(self) -> Stats:
-        raise Unsupported("AMQP cannot list queues")
+        return await self.stats_with([])
+
+    async def stats_with(self, named: Sequence[Inbox]) -> Stats:
+        async with Probe(self._link) as probe:
+            return await census.take_census(probe, self._management, self._topology, named)
 
     async def dead_letters(self, inbox: Inbox) -> AsyncGenerator[Delivery, None]:
         queue = self._topology.name(to_dead(inbox))
-        async with aclosing(read_through(self._link, queue)) as pages:
-            async for page in pages:
-                for received in page:
-                    error = (received.properties.headers or {}).get(wire.ERROR_HEADER)
-                    try:
-                        envelope = wire.to_envelope(inbox.topic, received.properties, received.body, 0)
-                    except wire.Unreadable as reason:
-                        envelope, error = Envelope("", inbox.topic, received.body, 0, "", {}), reason
-                    yield RabbitDelivery(replace(envelope, error=str(error)), received, inbox, self._send)
+        async with Probe(self._link) as probe:
+            if await probe.queue(queue) == MISSING:
+                return
+        async with aclosing(read_dead(self._link, queue, inbox, self._send)) as letters:
+            async for letter in letters:
+                yield letter
 
     async def remove(self, inbox: Inbox) -> None:
-        raise Unsupported("not on RabbitMQ")
+        if not await self.existing([inbox]):
+            return
+        destinations = [to_ready(inbox), to_dead(inbox)]
+        await start_discarding(self._link, self._topology, destinations)
+        bindings = [d for d in self._topology.inbox(inbox).declarations if isinstance(d, Binding)]
+        async with Probe(self._link) as probe:
+            for queue in map(self._topology.name, destinations):
+                # Unbound first: a rung waits minutes for a queue that is deleted as it forwards to it.
+                for binding in bindings:
+                    if binding.destination.name == queue:
+                        await unbind(probe, binding)
+                await probe.call("queue_delete", queue)
+        self._link.forget_declarations()
+
+    async def reinstate(self, inboxes: Sequence[Inbox]) -> None:
+        """Undo what `remove` left, so that retries are parked again if the group's queue goes missing."""
+        destinations = [to(inbox) for inbox in inboxes for to in (to_ready, to_dead)]
+        await stop_discarding(self._link, self._topology, destinations)
 
     async def diagnose(self) -> Sequence[Finding]:
-        raise Unsupported("not on RabbitMQ")
+        async with Probe(self._link) as probe:
+            return await Diagnosis(probe, self._management, self._router, self._forwarder, self._clock).make()
+
+    async def round_trip(self, canary: Envelope, delay_ms: int, patience: float) -> float:
+        return await Canary(self._link, self._router, self._send, self._clock).fly(canary, delay_ms, patience)

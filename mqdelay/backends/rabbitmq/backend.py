@@ -16,6 +16,7 @@ from mqdelay.backends.rabbitmq.endpoints import take_endpoints
 from mqdelay.backends.rabbitmq.forwarder import Forwarder
 from mqdelay.backends.rabbitmq.key_ledger import StreamLedger
 from mqdelay.backends.rabbitmq.link import Link
+from mqdelay.backends.rabbitmq.management import take_management
 from mqdelay.backends.rabbitmq.publisher import Publisher
 from mqdelay.backends.rabbitmq.reader import Received
 from mqdelay.backends.rabbitmq.routing import STRATEGIES, Router
@@ -41,7 +42,8 @@ class RabbitBackend:
         self.inbound = Link(endpoints, settings.timeout)
         self.publisher = Publisher(self.outbound, self.clock)
         self.sweeper = Sweeper(self.outbound, self.publisher, self.router)
-        self.admin = RabbitAdmin(self.inbound, self.router.topology, self.send, self.clock)
+        management = take_management(address, endpoints, settings.timeout)
+        self.admin = RabbitAdmin(self.inbound, management, self.router, self.forwarder, self.send, self.clock)
 
         streams = StreamLedger(self.router.topology, self.inbound, self.publisher, self.clock)
         self.ledger = take_ledger(address, settings) or streams
@@ -66,6 +68,7 @@ class RabbitBackend:
             self._refuse_if_publish_only()
             parts = [*self.router.base, *map(self.router.topology.inbox, inboxes)]
             await self.inbound.persist(lambda: self.inbound.declare(parts, again=True))
+            await self.inbound.persist(lambda: self.admin.reinstate(inboxes))
             return
         parts = list(self.router.base)
         if self.forwarder and self.forwarder.exchange:

@@ -1,0 +1,74 @@
+"""Comparing what a virtual host has with what mqdelay declares."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mqdelay.backends.rabbitmq.census import inboxes_among, rungs, suffixes
+from mqdelay.backends.rabbitmq.forwarder import Forwarder
+from mqdelay.backends.rabbitmq.ladder import Ladder
+from mqdelay.backends.rabbitmq.management import Management
+from mqdelay.backends.rabbitmq.routing import Router
+from mqdelay.backends.rabbitmq.topology import Binding, Declaration, Part, Queue
+
+_QUEUE_COLUMNS = "name,arguments,policy,operator_policy,effective_policy_definition,messages_dlx"
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    """A virtual host, as the management API describes it."""
+
+    queues: Mapping[str, Mapping[str, Any]]
+    exchanges: Mapping[str, Mapping[str, Any]]
+    bindings: Mapping[tuple[str, str, str], Sequence[Mapping[str, Any]]]
+
+    @classmethod
+    async def fetch(cls, management: Management) -> "Listing":
+        queues = await management.get("queues", _QUEUE_COLUMNS)
+        exchanges = await management.get("exchanges", "name,arguments")
+        bindings: dict[tuple[str, str, str], list[Mapping[str, Any]]] = {}
+        for b in await management.get("bindings"):
+            bindings.setdefault((b["source"], b["destination"], b["routing_key"]), []).append(b["arguments"])
+        return cls({q["name"]: q for q in queues}, {e["name"]: e for e in exchanges}, bindings)
+
+    def has(self, declaration: Declaration) -> bool:
+        if isinstance(declaration, Binding):
+            ends = (declaration.source, declaration.destination.name, declaration.routing_key)
+            return declaration.arguments in self.bindings.get(ends, ())
+        return declaration.name in (self.queues if isinstance(declaration, Queue) else self.exchanges)
+
+    def parts_in_use(self, router: Router) -> list[Part]:
+        """Parts are declared on first use, so only those that have been begun need to be whole."""
+        topology, ladder = router.topology, Ladder(router.topology)
+        forwarders = [Forwarder.parse(name.removeprefix(topology.name(""))) for name in self._own(router)]
+        begun = [part for part in router.strategy.parts() if any(map(self.has, part.declarations))]
+        if any(rung.name in self.queues for rung in rungs(topology)):
+            begun += [ladder.base, *(part for part in ladder.parts() if part.name in self.queues)]
+        return [
+            topology.core,
+            *dict.fromkeys(begun),
+            *map(topology.inbox, inboxes_among(topology, self.queues)),
+            *map(topology.key_stream, suffixes(topology, "keys", self.queues)),
+            *(forwarder.part(topology) for forwarder in forwarders if forwarder),
+        ]
+
+    def missing(self, parts: Iterable[Part]) -> list[Declaration]:
+        """A binding is left out if one of its ends is missing too."""
+        absent = [d for part in parts for d in part.declarations if not self.has(d)]
+        ends = {d.name for d in absent if not isinstance(d, Binding)}
+        return [d for d in absent if not (isinstance(d, Binding) and {d.source, d.destination.name} & ends)]
+
+    def altered(self, parts: Iterable[Part]) -> Iterator[tuple[str, list[str]]]:
+        """The queues that were made with other arguments, and which arguments those are."""
+        queues = {d.name: d for part in parts for d in part.declarations if isinstance(d, Queue)}
+        for name in sorted(queues.keys() & self.queues.keys()):
+            wanted, actual = queues[name].arguments, self.queues[name]["arguments"]
+            if keys := [key for key in sorted({*wanted, *actual}) if wanted.get(key) != actual.get(key)]:
+                yield name, keys
+
+    def unforwarded(self, router: Router) -> dict[str, int]:
+        """For each queue, the due messages that no next queue has taken yet."""
+        return {name: n for name in self._own(router) if (n := self.queues[name].get("messages_dlx"))}
+
+    def _own(self, router: Router) -> list[str]:
+        return [name for name in self.queues if name.startswith(router.topology.name(""))]

@@ -1,0 +1,209 @@
+"""What an operator can get wrong on RabbitMQ, and how to put it right."""
+
+import asyncio
+import re
+from collections.abc import Sequence
+from email.utils import parsedate_to_datetime
+
+from mqdelay._clock import Clock
+from mqdelay._errors import Unsupported
+from mqdelay.backends.admin import Finding
+from mqdelay.backends.rabbitmq.audit import Listing
+from mqdelay.backends.rabbitmq.canary import scratch_queue
+from mqdelay.backends.rabbitmq.census import rungs
+from mqdelay.backends.rabbitmq.forwarder import Forwarder
+from mqdelay.backends.rabbitmq.management import NAME_IT, Management, NoManagement
+from mqdelay.backends.rabbitmq.plugin import Plugin
+from mqdelay.backends.rabbitmq.policies import applied_policies, judge_policies, some_of
+from mqdelay.backends.rabbitmq.probe import Probe
+from mqdelay.backends.rabbitmq.routing import Router
+from mqdelay.backends.rabbitmq.topology import Binding, Declaration, Exchange, Queue, UsersExchange
+from mqdelay.backends.seam import Inbox
+
+_FORWARDING_SLOTS = 32
+_STATISTICS_LAG_SECONDS = 6.0
+_DECLARING_SECONDS = 1.0
+_TOLERATED_SKEW_SECONDS = 3
+_SETUP = "Run `mqdelay setup app:worker` as a user who may configure"
+
+
+class Diagnosis:
+    def __init__(
+        self, probe: Probe, management: Management, router: Router, forwarder: Forwarder | None, clock: Clock
+    ) -> None:
+        self._probe = probe
+        self._management = management
+        self._router = router
+        self._topology = router.topology
+        self._forwarder = forwarder
+        self._clock = clock
+
+    async def make(self) -> list[Finding]:
+        findings = [*await self._version(), *await self._permissions(), *await self._users_exchange()]
+        try:
+            listing = await Listing.fetch(self._management)
+            findings += [
+                *self._skew(),
+                *await self._topology_as_listed(listing),
+                *await self._policies(listing),
+                *await self._stalls(listing),
+            ]
+        except NoManagement as reason:
+            text = f"Policies, bindings, stalled forwarding and the clock were not checked: {reason}"
+            findings += await self._topology_by_name()
+            findings.append(
+                Finding("warning", text, "Correct ?management= in the URL")
+                if self._management.is_named
+                else Finding("unknown", text, f"Enable rabbitmq_management, and {NAME_IT}")
+            )
+        return findings
+
+    async def _version(self) -> list[Finding]:
+        name = (await self._probe.channel()).pika.connection.server_properties.get("version", "")
+        version = tuple(map(int, re.findall("[0-9]+", name)[:2]))
+        if version < (3, 10):
+            return [Finding("fault", f"RabbitMQ {name} lacks what mqdelay needs", "Upgrade to 3.10 or later")]
+        findings = [Finding("ok", f"RabbitMQ {name}")]
+        if version < (4, 1):
+            text = "After a restart this version may hold due messages for 3 minutes, unless it is tuned"
+            fix = "Set dead_letter_worker_publisher_confirm_timeout to 5000 in advanced.config"
+            findings.append(Finding("unknown", text, fix))
+        if isinstance(self._router.strategy, Plugin):
+            text = "The plugin keeps waiting messages on one node, and can lose them in a crash"
+            findings.append(Finding("warning", text, "Remove ?delay=plugin to use TTL queues"))
+        return findings
+
+    async def _permissions(self) -> list[Finding]:
+        try:
+            async with scratch_queue(self._probe, self._topology):
+                return [Finding("ok", "This user may declare what is missing")]
+        except Unsupported:
+            parts = [self._topology.core, *self._router.strategy.parts()]
+        if missing := await self._missing_by_name([d for part in parts for d in part.declarations]):
+            text = f"This user may not declare what is missing: {some_of(list(map(_describe, missing)), 3)}"
+            return [Finding("fault", text, _SETUP)]
+        return [Finding("ok", "This user may not declare, and nothing is seen to be missing")]
+
+    async def _users_exchange(self) -> list[Finding]:
+        if not (self._forwarder and self._forwarder.exchange):
+            return []
+        exchange = UsersExchange(self._forwarder.exchange)
+        if await self._missing_by_name([exchange]):
+            return [_no_exchange(exchange)]
+        return [Finding("unknown", f"The canary stops short of exchange {exchange.name!r}, which is yours")]
+
+    async def _topology_by_name(self) -> list[Finding]:
+        core = [d for d in self._topology.core.declarations if not isinstance(d, Binding)]
+        if missing := await self._missing_by_name(core):
+            await asyncio.sleep(_DECLARING_SECONDS if len(missing) < len(core) else 0)
+            missing = await self._missing_by_name(missing)
+        return [self._unused()] if len(missing) == len(core) else self._judge_missing(missing)
+
+    async def _topology_as_listed(self, listing: Listing) -> list[Finding]:
+        parts = listing.parts_in_use(self._router)
+        if not any(listing.has(d) for part in parts for d in part.declarations):
+            return [self._unused()]
+        if listing.missing(parts):  # Someone may be in the middle of declaring it.
+            await asyncio.sleep(_DECLARING_SECONDS)
+            listing = await Listing.fetch(self._management)
+        findings = self._judge_missing(listing.missing(parts))
+        for name, keys in listing.altered(parts):
+            text = f"Queue {name} was made with other arguments than mqdelay's: {', '.join(keys)}"
+            findings.append(Finding("fault", text, f"Delete it once it is empty. {_SETUP}"))
+        return findings or [Finding("ok", "Every exchange, queue and binding in use is as declared")]
+
+    async def _missing_by_name(self, declarations: Sequence[Declaration]) -> list[Declaration]:
+        missing: list[Declaration] = []
+        for d in declarations:
+            if not isinstance(d, Binding):
+                probe, name = self._probe, d.name
+                exists = (
+                    (await probe.queue(name)).exists
+                    if isinstance(d, Queue)
+                    else await probe.has_exchange(name)
+                )
+                if exists is False:
+                    missing.append(d)
+        return missing
+
+    def _judge_missing(self, missing: Sequence[Declaration]) -> list[Finding]:
+        findings = [_no_exchange(d) for d in missing if isinstance(d, UsersExchange)]
+        if own := list(dict.fromkeys(_describe(d) for d in missing if not isinstance(d, UsersExchange))):
+            findings.append(Finding("fault", f"Deleted from the topology: {some_of(own, 5)}", _SETUP))
+        return findings
+
+    def _unused(self) -> Finding:
+        where = f"namespace {self._topology.namespace!r} in virtual host {self._management.vhost!r}"
+        return Finding("warning", f"Nothing has used {where}", "Check the URL, unless this is a first run")
+
+    async def _policies(self, listing: Listing) -> list[Finding]:
+        # A policy also catches what is declared later: any rung, and the queues of any new group.
+        later = [self._topology.inbox(Inbox("GROUP", "TOPIC")), self._topology.key_stream("TOPIC")]
+        declarations = [
+            d for part in [*listing.parts_in_use(self._router), *later] for d in part.declarations
+        ]
+        targets: dict[str, Queue | Exchange] = {
+            d.name: d
+            for d in [*rungs(self._topology), *declarations]
+            if (isinstance(d, Queue) and d.arguments["x-queue-type"] != "classic")
+            or (isinstance(d, Exchange) and d.type == "x-delayed-message")
+        }
+        namespace, findings = self._topology.namespace, []
+        try:
+            for label, kind in [("Policy", "policies"), ("Operator policy", "operator-policies")]:
+                applied = applied_policies(await self._management.get(kind), targets.values())
+                findings += judge_policies(label, applied, namespace)
+        except (NoManagement, re.error):  # Then go by what the broker says of the queues that exist.
+            in_effect = [
+                (
+                    targets[name],
+                    {"name": policy, "definition": queue.get("effective_policy_definition") or {}},
+                )
+                for name, queue in listing.queues.items()
+                if name in targets and (policy := queue.get("policy") or queue.get("operator_policy"))
+            ]
+            findings = judge_policies("Policy", in_effect, namespace)
+        return findings or [Finding("ok", "No policy harms mqdelay's queues")]
+
+    async def _stalls(self, listing: Listing) -> list[Finding]:
+        findings = []
+        if before := listing.unforwarded(self._router):  # A busy queue always has a few, for a moment.
+            await asyncio.sleep(_STATISTICS_LAG_SECONDS)
+            after = (await Listing.fetch(self._management)).unforwarded(self._router)
+            findings = [
+                self._stall(name, after[name]) for name in before if after.get(name, 0) >= before[name]
+            ]
+        return findings or [Finding("ok", "No queue is stalled")]
+
+    def _stall(self, queue: str, count: int) -> Finding:
+        if forwarder := Forwarder.parse(queue.removeprefix(self._topology.name(""))):
+            fix = f"Bind a queue that accepts them to exchange {forwarder.exchange!r}"
+        else:
+            fix = f"Lift any cap on the queues behind it. {_SETUP}"
+        return Finding(
+            "fault" if count >= _FORWARDING_SLOTS else "warning",
+            f"Queue {queue} cannot forward {count:,} due messages; {_FORWARDING_SLOTS} can stall it",
+            f"{fix}. The broker tries again within 3 minutes, or as soon as the queue's policy changes",
+        )
+
+    def _skew(self) -> list[Finding]:
+        try:
+            theirs = parsedate_to_datetime(self._management.date or "").timestamp() + 0.5
+        except ValueError:
+            return [Finding("unknown", "The management API does not tell its time")]
+        skew = self._clock.now_ms() / 1000 - theirs
+        if abs(skew) <= _TOLERATED_SKEW_SECONDS:
+            return [Finding("ok", f"This clock is within {_TOLERATED_SKEW_SECONDS}s of the broker's")]
+        text = f"This clock is {abs(skew):,.0f}s {'ahead of' if skew > 0 else 'behind'} the broker's"
+        return [Finding("warning", text, "Run NTP: a worker whose clock lags its publisher's runs late")]
+
+
+def _no_exchange(exchange: UsersExchange) -> Finding:
+    text = f"Exchange {exchange.name!r} does not exist: what falls due for it is held, or under drop is lost"
+    return Finding("fault", text, "Create it: mqdelay never declares an exchange of yours")
+
+
+def _describe(declaration: Declaration) -> str:
+    if isinstance(declaration, Binding):
+        return f"the binding from {declaration.source} to {declaration.destination.name}"
+    return f"{'queue' if isinstance(declaration, Queue) else 'exchange'} {declaration.name}"

@@ -1,0 +1,55 @@
+"""Asking after queues and exchanges by name, which creates nothing."""
+
+from typing import Any, NamedTuple, Self
+
+from mqdelay.backends.rabbitmq.connection import NOT_FOUND, BrokerRefusal, Channel
+from mqdelay.backends.rabbitmq.link import Link
+
+
+class Sighting(NamedTuple):
+    """None where the user may not look, or the queue's node is down."""
+
+    exists: bool | None
+    ready: int | None = None
+    consumers: int | None = None
+
+
+MISSING = Sighting(False, 0, 0)
+
+
+class Probe:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._channel: Channel | None = None
+
+    async def __aenter__(self) -> Self:
+        await self.channel()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        if self._channel:
+            self._channel.close()
+
+    async def channel(self) -> Channel:
+        """An open channel: each refusal closes the last one."""
+        if self._channel is None or self._channel.closed.done():
+            self._channel = await self._link.persist(self._link.channel)
+        return self._channel
+
+    async def call(self, method: str, *arguments: Any, **options: Any) -> Any:
+        channel = await self.channel()
+        return await channel.call(getattr(channel.pika, method), *arguments, **options)
+
+    async def queue(self, name: str) -> Sighting:
+        try:
+            answer = await self.call("queue_declare", name, passive=True)
+        except BrokerRefusal as refusal:
+            return MISSING if refusal.code == NOT_FOUND and "no queue" in str(refusal) else Sighting(None)
+        return Sighting(True, answer.message_count, answer.consumer_count)
+
+    async def has_exchange(self, name: str) -> bool | None:
+        try:
+            await self.call("exchange_declare", name, passive=True)
+        except BrokerRefusal as refusal:
+            return False if refusal.code == NOT_FOUND else None
+        return True
