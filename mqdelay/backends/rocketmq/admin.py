@@ -1,0 +1,101 @@
+"""What can be seen and repaired through a proxy, which has no counts and no lists."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Sequence
+
+from mqdelay._clock import Clock
+from mqdelay._durations import format_ms
+from mqdelay._errors import Unavailable, Unsupported
+from mqdelay.backends.admin import Finding, Stats
+from mqdelay.backends.rocketmq.leases import Lease
+from mqdelay.backends.rocketmq.protocol import MAX_BATCH
+from mqdelay.backends.rocketmq.proxy import Proxy
+from mqdelay.backends.rocketmq.publisher import IN_FLIGHT
+from mqdelay.backends.rocketmq.reader import Reader
+from mqdelay.backends.rocketmq.topology import Topology
+from mqdelay.backends.seam import Delivery, Inbox
+
+_TOLERABLE_SKEW_MS = 1000
+_SEE_CONFIG = "mqadmin getBrokerConfig -n NAMESRV_ADDR -c CLUSTER"
+
+
+class RocketAdmin:
+    def __init__(
+        self, proxy: Proxy, topology: Topology, clock: Clock, open_dead_letters: Callable[[Inbox], Reader]
+    ) -> None:
+        self._proxy = proxy
+        self._topology = topology
+        self._clock = clock
+        self._open_dead_letters = open_dead_letters
+
+    async def inboxes(self) -> Sequence[Inbox]:
+        raise Unsupported("a RocketMQ proxy cannot list groups: name the group and the topic")
+
+    async def stats(self) -> Stats:
+        await self._proxy.insist(self._proxy.connect)
+        return Stats(None, None, None, None, None, None)
+
+    async def dead_letters(self, inbox: Inbox) -> AsyncGenerator[Delivery, None]:
+        # There is no way to look without taking, so all are taken, and those left over are stored anew.
+        reader = self._open_dead_letters(inbox)
+        try:
+            await self._proxy.insist(self._proxy.connect)
+            for broker in await self._proxy.insist(reader.join):
+                await self._take_all(reader, broker)
+            for letter in sorted(reader.keeper.held, key=lambda letter: letter.envelope.due_ms):
+                yield letter
+        finally:
+            try:
+                await _put_back(list(reader.keeper.held))
+            finally:
+                lost_acks = await reader.close()
+            if lost_acks:
+                raise Unavailable(
+                    f"RocketMQ did not confirm {lost_acks} changes: list the dead letters again"
+                )
+
+    async def remove(self, inbox: Inbox) -> None:
+        raise Unsupported(
+            f"a RocketMQ proxy cannot delete a group. Run:\n\n{self._topology.removal_commands(inbox)}"
+        )
+
+    async def diagnose(self) -> Sequence[Finding]:
+        await self._proxy.insist(self._proxy.ask_the_time)
+        return [
+            Finding("ok", "The RocketMQ 5 proxy answers"),
+            self._compare_clocks(),
+            Finding(
+                "unknown",
+                "With asynchronous flush, the default, a crash of the broker's host loses the last messages",
+                f"Look for flushDiskType=SYNC_FLUSH in: {_SEE_CONFIG}",
+            ),
+            Finding(
+                "unknown",
+                "Unread messages and dead letters are deleted when the broker's retention ends",
+                f"Look for a fileReservedTime well over 24 (hours) in: {_SEE_CONFIG}",
+            ),
+        ]
+
+    async def _take_all(self, reader: Reader, broker: str) -> None:
+        began_ms = self._proxy.clock.now_ms() + _TOLERABLE_SKEW_MS
+        while letters := await reader.receive(broker, MAX_BATCH, 0):
+            if self._proxy.clock.known and all(letter.stored_ms > began_ms for letter in letters):
+                return  # A group that keeps failing would never let the topic run dry.
+
+    def _compare_clocks(self) -> Finding:
+        if not self._proxy.clock.known:
+            return Finding("unknown", "The server does not tell its time", "Keep the clocks in step with NTP")
+        skew_ms = abs(self._proxy.clock.now_ms() - self._clock.now_ms())
+        if skew_ms <= _TOLERABLE_SKEW_MS:
+            return Finding("ok", "The server's clock agrees with this one")
+        text = f"The server's clock is {format_ms(skew_ms)} away from this one"
+        return Finding("warning", text, "Keep the clocks in step with NTP")
+
+
+async def _put_back(letters: Sequence[Lease]) -> None:
+    """After an error the rest come back by themselves, when their leases end."""
+    for start in range(0, len(letters), IN_FLIGHT):
+        stores = (letter.replace(letter.envelope) for letter in letters[start : start + IN_FLIGHT])
+        for error in await asyncio.gather(*stores, return_exceptions=True):
+            if error:
+                raise Unavailable(f"some dead letters are hidden for a few minutes, since {error}") from error

@@ -1,0 +1,88 @@
+import asyncio
+from collections.abc import Callable, Sequence
+from functools import partial
+from weakref import WeakSet
+
+from mqdelay._errors import Unsupported
+from mqdelay.backends.ledger import MAX_KEYED_DELAY_MS, Ledger, LedgerKeys
+from mqdelay.backends.rocketmq.admin import RocketAdmin
+from mqdelay.backends.rocketmq.proxy import Proxy
+from mqdelay.backends.rocketmq.publisher import Publisher
+from mqdelay.backends.rocketmq.reader import NotSetUp, Reader
+from mqdelay.backends.rocketmq.subscription import RocketSubscription
+from mqdelay.backends.rocketmq.topology import Topology
+from mqdelay.backends.seam import Delivery, Envelope, Guarantees, Inbox, Keys, Settings
+
+_DEAD_LETTER_LEASE_SECONDS = 120
+
+
+class RocketBackend:
+    guarantees = Guarantees(durable=True, precision_ms=1000, max_keyed_delay_ms=MAX_KEYED_DELAY_MS)
+
+    def __init__(self, proxy: Proxy, settings: Settings, lease_seconds: float, ledger: Ledger | None) -> None:
+        self._proxy = proxy
+        self._lease_seconds = lease_seconds
+        self._ledger = ledger
+        self._keys = LedgerKeys(ledger, self.publish, settings.timeout) if ledger else None
+        self._topology = Topology(settings.namespace)
+        self._publisher = Publisher(proxy, self._topology, settings.clock)
+        self._new_reader = partial(Reader, proxy, self._topology, self._publisher, settings.clock)
+        self._subscriptions: WeakSet[RocketSubscription] = WeakSet()
+        open_dead_letters = partial(self._new_reader, lease_seconds=_DEAD_LETTER_LEASE_SECONDS, dead=True)
+        self.admin = RocketAdmin(proxy, self._topology, settings.clock, open_dead_letters)
+
+    @property
+    def keys(self) -> Keys:
+        if self._keys is None:
+            raise Unsupported(
+                "RocketMQ cannot take a message back, so keys need records kept beside it: add "
+                "?keys=URL to every client's URL, naming a redis://, postgresql:// or sqlite:// store"
+            )
+        return self._keys
+
+    async def declare(self, inboxes: Sequence[Inbox]) -> None:
+        """Only checks, since a proxy can create nothing."""
+        await self._proxy.insist(partial(self._check, inboxes, ()))
+
+    def setup_script(self, inboxes: Sequence[Inbox], topics: Sequence[str]) -> str:
+        return self._topology.setup_script(inboxes, topics)
+
+    async def set_up(self, inboxes: Sequence[Inbox], topics: Sequence[str]) -> None:
+        try:
+            await self._proxy.insist(partial(self._check, inboxes, topics))
+        except NotSetUp as error:
+            raise Unsupported(f"a proxy can create nothing, and {error}") from None
+
+    def publish(self, envelope: Envelope) -> asyncio.Future[None]:
+        return self._publisher.publish(envelope)
+
+    async def subscribe(
+        self, inbox: Inbox, capacity: int, deliver: Callable[[Delivery], None]
+    ) -> RocketSubscription:
+        reader = self._new_reader(inbox, self._lease_seconds)
+        subscription = RocketSubscription(reader, await self._proxy.insist(reader.join), capacity, deliver)
+        self._subscriptions.add(subscription)
+        return subscription
+
+    async def close(self) -> None:
+        try:
+            await asyncio.gather(*(subscription.close() for subscription in self._subscriptions))
+        finally:
+            await self._publisher.close()
+            await self._proxy.close()
+            if self._ledger:
+                await self._ledger.close()
+
+    async def _check(self, inboxes: Sequence[Inbox], topics: Sequence[str]) -> None:
+        await self._proxy.connect()
+        names = map(self._topology.topic, topics)
+        missing = [f"topic {name}" for name in names if not await self._proxy.brokers_of(name)]
+        for inbox in inboxes:
+            reader = self._new_reader(inbox, self._lease_seconds)
+            try:
+                await reader.join()
+            except NotSetUp as error:
+                missing.append(error.what)
+            await reader.close()
+        if missing:
+            raise NotSetUp(missing[0], self._topology.advice(inboxes, topics))

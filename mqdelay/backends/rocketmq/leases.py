@@ -1,0 +1,166 @@
+"""Messages that are hidden from the rest of their group while this process holds them."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from itertools import islice, takewhile
+from typing import Any
+
+from mqdelay._errors import MqdelayError, Unavailable
+from mqdelay.backends.background import Backoff, cancel_and_wait, spawn
+from mqdelay.backends.rocketmq.protocol import Code, from_time, to_time
+from mqdelay.backends.rocketmq.proxy import Declined
+from mqdelay.backends.seam import Envelope
+
+_log = logging.getLogger("mqdelay")
+
+_ACKS_AT_ONCE = 256
+_RENEWALS_AT_ONCE = 64
+
+
+class Lease:
+    def __init__(self, keeper: "Keeper", envelope: Envelope, system: Any) -> None:
+        self.envelope = envelope
+        self.interruptions: int = system.delivery_attempt - 1
+        self.stored_ms = from_time(system.stored)
+        self.receipt = {"message_id": system.message_id, "handle": system.handle}
+        self.expires = time.monotonic() + keeper.seconds
+        self._keeper = keeper
+
+    @property
+    def held(self) -> bool:
+        return self in self._keeper.held and time.monotonic() < self.expires
+
+    def ack(self) -> None:
+        if self.held:
+            self._keeper.ack(self)
+
+    async def replace(self, successor: Envelope) -> None:
+        if self.held:
+            await self._keeper.store(successor)
+            self.ack()
+
+    async def give_back(self) -> None:
+        """RocketMQ has no nack, and counts each expiry against a message. So a copy goes back instead."""
+        with suppress(MqdelayError):
+            await self.replace(self.envelope)
+        self._keeper.let_go(self)
+
+
+class Keeper:
+    """Renews and acks in one task, since a renewal replaces the handle that an ack needs."""
+
+    def __init__(
+        self,
+        seconds: float,
+        call: Callable[[str, dict[str, Any]], Awaitable[list[Any]]],
+        store: Callable[[Envelope], Awaitable[None]],
+    ) -> None:
+        self.seconds = seconds
+        self.store = store
+        self.held: dict[Lease, None] = {}
+        """Those that expire first come first."""
+        self.on_release: Callable[[Lease], None] = lambda lease: None
+        self._call = call
+        self._acks: dict[Lease, None] = {}
+        self._lost_acks = 0
+        self._wake = asyncio.Event()
+        self._all_acked = asyncio.Event()
+        self._all_acked.set()
+        self._task: asyncio.Task[None] | None = None
+
+    def hold(self, envelope: Envelope, system: Any) -> Lease:
+        self._task = self._task or spawn(self._keep(), "leases")
+        lease = Lease(self, envelope, system)
+        self.held[lease] = None
+        return lease
+
+    def let_go(self, lease: Lease) -> None:
+        self.held.pop(lease, None)
+        self.on_release(lease)
+
+    def ack(self, lease: Lease) -> None:
+        self.let_go(lease)
+        self._acks[lease] = None
+        self._all_acked.clear()
+        self._wake.set()
+
+    async def close(self, timeout: float) -> int:
+        """Send the last acks, and tell how many never reached the server."""
+        self.held.clear()
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout):
+                    await self._all_acked.wait()
+        finally:
+            await cancel_and_wait(self._task)
+        return self._lost_acks + len(self._acks)
+
+    async def _keep(self) -> None:
+        backoff = Backoff()
+        while True:
+            self._wake.clear()
+            troubled = False
+            for step in (self._send_acks, self._renew_the_oldest):
+                try:
+                    await step()
+                except MqdelayError as error:
+                    troubled = True
+                    if not backoff.failures:
+                        _log.warning("Cannot ack or keep messages, so they may run again: %s", error)
+            if troubled:
+                await backoff.pause()
+                continue
+            backoff.reset()
+            if not self._acks and not self._half_spent():
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(self.seconds / 10):
+                        await self._wake.wait()
+
+    async def _send_acks(self) -> None:
+        leases = {lease.receipt["handle"]: lease for lease in islice(self._acks, _ACKS_AT_ONCE)}
+        if not leases:
+            return
+        try:
+            [reply] = await self._call("AckMessage", {"receipts": [one.receipt for one in leases.values()]})
+            for receipt in reply.receipts:
+                if receipt.status.code == Code.OK:
+                    del self._acks[leases.pop(receipt.handle)]
+            if leases:
+                raise Unavailable(f"RocketMQ refused {len(leases)} acks")
+        finally:
+            for lease in leases.values():
+                if lease.expires < time.monotonic():
+                    del self._acks[lease]
+                    self._lost_acks += 1
+            if not self._acks:
+                self._all_acked.set()
+
+    def _half_spent(self) -> list[Lease]:
+        threshold = time.monotonic() + self.seconds / 2
+        return list(islice(takewhile(lambda lease: lease.expires < threshold, self.held), _RENEWALS_AT_ONCE))
+
+    async def _renew_the_oldest(self) -> None:
+        for outcome in await asyncio.gather(*map(self._renew, self._half_spent()), return_exceptions=True):
+            if outcome:
+                raise outcome
+
+    async def _renew(self, lease: Lease) -> None:
+        expires = time.monotonic() + self.seconds
+        request = {**lease.receipt, "invisible": to_time(self.seconds * 1000)}
+        try:
+            if lease.held:
+                [reply] = await self._call("ChangeInvisibleDuration", request)
+                lease.receipt["handle"], lease.expires = reply.handle, expires
+        except Declined as error:
+            if error.code != Code.INVALID_RECEIPT_HANDLE:
+                raise
+        if lease not in self.held:
+            return
+        if lease.expires == expires:
+            self.held[lease] = self.held.pop(lease)
+        else:
+            _log.warning("The lease on message %r ran out, so it will be delivered again", lease.envelope.id)
+            self.let_go(lease)

@@ -1,0 +1,247 @@
+"""The connection to a proxy. Only the URL's host is dialled, whatever addresses the server advertises."""
+
+import asyncio
+import hmac
+import re
+import ssl
+import time
+import uuid
+from collections.abc import Awaitable, Callable, Mapping
+from functools import cached_property
+from typing import Any, TypeVar
+
+from grpclib.client import Channel
+from grpclib.const import Cardinality, Status
+from grpclib.exceptions import GRPCError
+from grpclib.protocol import H2Protocol
+
+from mqdelay._errors import ConfigurationError, Unavailable
+from mqdelay.backends.address import Address
+from mqdelay.backends.background import Backoff
+from mqdelay.backends.rocketmq.protocol import (
+    DOMAIN_NAME,
+    PRODUCER,
+    SERVICE,
+    Code,
+    from_time,
+    types_of,
+)
+from mqdelay.backends.rocketmq.server_clock import ServerClock
+from mqdelay.backends.seam import Settings
+
+T = TypeVar("T")
+
+_DEFAULT_PORT = 8081
+_ACCESS_KEY = re.compile(r"((?![,/])[!-~])+")
+_NOT_ERRORS = {Code.OK, Code.MULTIPLE_RESULTS, Code.MESSAGE_NOT_FOUND}
+
+
+class Declined(Unavailable):
+    """The proxy answered with an error."""
+
+    def __init__(self, code: int, text: str) -> None:
+        super().__init__(code, text)
+        self.code = code
+        self.text = text
+
+    def __str__(self) -> str:
+        return f"RocketMQ answered {self.code}, {self.text!r}"
+
+
+def new_client_id() -> str:
+    return f"mqdelay@{uuid.uuid4().hex}"
+
+
+class Proxy:
+    def __init__(self, address: Address, settings: Settings) -> None:
+        (host, port), *others = address.hosts
+        if not host or others or address.path.strip("/"):
+            raise ConfigurationError(
+                "rocketmq:// takes one proxy's host and gRPC port, and no path, as in rocketmq://localhost:8081"
+            )
+        if bool(address.user) != bool(address.password):
+            raise ConfigurationError("give both keys, as in rocketmq://ACCESS_KEY:SECRET_KEY@host:8081")
+        if address.user and not _ACCESS_KEY.fullmatch(address.user):
+            raise ConfigurationError("an access key is printable ASCII, with no space, ',' or '/'")
+        self._address = address
+        self._host, self._port = host, port or _DEFAULT_PORT
+        self._cafile = address.take("cafile")
+        self._tls = address.take_choice("tls", ["true"] if self._cafile else ["false", "true"]) == "true"
+        self.timeout = settings.timeout
+        self.clock = ServerClock(settings.clock)
+        self._client_id = new_client_id()
+        self._connection: H2Protocol | None = None
+        self._exchanges: set[asyncio.Task[list[Any]]] = set()
+        self._asking_the_time = asyncio.Lock()
+        self._last_answer = 0.0
+        self._closed = False
+
+    async def connect(self) -> None:
+        """Make sure of the connection, the credentials and the server's time."""
+        await self._dial()
+        if self.clock.stale:
+            async with self._asking_the_time:
+                if self.clock.stale:
+                    await self.ask_the_time()
+
+    async def ask_the_time(self) -> None:
+        # Only the reply to a receive tells the time, but it does so even if the receive names no topic.
+        # A server that checks permissions refuses that sooner, and tells nothing.
+        client_id = new_client_id()
+        await self.call("Telemetry", {"settings": {"client_type": PRODUCER, "publishing": {}}}, client_id)
+        await self._exchange("ReceiveMessage", {"wait": {}}, client_id, self.timeout)
+        await self._exchange("NotifyClientTermination", {}, client_id, self.timeout)
+        self.clock.make_do()
+
+    async def brokers_of(self, topic: str) -> set[str]:
+        """Empty if the topic does not exist."""
+        endpoints = {"scheme": DOMAIN_NAME, "addresses": [{"host": self._host, "port": self._port}]}
+        try:
+            [route] = await self.call("QueryRoute", {"topic": {"name": topic}, "endpoints": endpoints})
+        except Declined as error:
+            if error.code == Code.TOPIC_NOT_FOUND:
+                return set()
+            raise
+        return {queue.broker.name for queue in route.queues}
+
+    async def call(
+        self, method: str, request: Mapping[str, Any], client_id: str | None = None, patience: float = 0
+    ) -> list[Any]:
+        """The replies to one request. `patience` adds seconds to the deadline."""
+        replies = await self._exchange(method, request, client_id or self._client_id, self.timeout + patience)
+        statuses = [reply.status for reply in replies if reply.HasField("status")]
+        if not statuses:
+            raise Unavailable(f"{self._address} gave no answer to {method}")
+        if statuses[0].code == Code.UNAUTHORIZED:
+            raise self._refusal(statuses[0].message)
+        if statuses[0].code not in _NOT_ERRORS:
+            raise Declined(statuses[0].code, statuses[0].message)
+        return replies
+
+    async def insist(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Try until the deadline."""
+        backoff, trouble = Backoff(), f"{self._address} did not answer"
+        try:
+            async with asyncio.timeout(self.timeout):
+                while True:
+                    try:
+                        return await attempt()
+                    except Unavailable as error:
+                        trouble = str(error)
+                    await backoff.pause()
+        except TimeoutError:
+            raise Unavailable(f"{trouble} (gave up after {self.timeout:g}s)") from None
+
+    async def close(self) -> None:
+        self._closed = True
+        for exchange in self._exchanges:
+            exchange.cancel()
+        await asyncio.gather(*self._exchanges, return_exceptions=True)
+        self._hang_up()
+        await asyncio.sleep(0)  # A transport closes its socket on the loop's next turn.
+
+    @cached_property
+    def _channel(self) -> Channel:
+        context = None
+        if self._tls:
+            try:
+                context = ssl.create_default_context(cafile=self._cafile)
+            except OSError as error:
+                raise ConfigurationError(f"?cafile= cannot be read: {error}") from None
+            context.set_alpn_protocols(["h2"])
+        return Channel(self._host, self._port, ssl=context)
+
+    async def _dial(self) -> None:
+        if self._closed:
+            raise Unavailable("the client was closed")
+        try:
+            self._connection = await self._channel.__connect__()
+        except ssl.SSLCertVerificationError as error:
+            raise ConfigurationError(
+                f"{self._address} is not trusted ({error.verify_message}): check the host's name and ?cafile="
+            ) from None
+        except (OSError, UnicodeError) as error:
+            raise Unavailable(f"cannot reach {self._address}: {error}") from None
+
+    def _hang_up(self) -> None:
+        if self._connection:
+            # grpclib would wait to flush the socket, which a silent server never lets it do.
+            if transport := getattr(self._connection.connection, "_transport", None):
+                transport.abort()
+            self._channel.close()
+            self._connection = None
+
+    async def _exchange(
+        self, method: str, request: Mapping[str, Any], client_id: str, timeout: float
+    ) -> list[Any]:
+        # grpclib reports trouble by cancelling the current task, which must not be the caller's.
+        exchange = asyncio.create_task(
+            self._converse(method, request, client_id, timeout), name=f"mqdelay {method}"
+        )
+        self._exchanges.add(exchange)
+        exchange.add_done_callback(self._forget)
+        await asyncio.wait([exchange])
+        if exchange.cancelled():
+            raise Unavailable("the client was closed")
+        return exchange.result()
+
+    def _forget(self, exchange: asyncio.Task[list[Any]]) -> None:
+        self._exchanges.discard(exchange)
+        if not exchange.cancelled():
+            exchange.exception()  # Its caller may have gone.
+
+    async def _converse(
+        self, method: str, request: Mapping[str, Any], client_id: str, timeout: float
+    ) -> list[Any]:
+        request_type, reply_type = types_of(method)
+        started = time.monotonic()
+        try:
+            async with asyncio.timeout(timeout):
+                await self._dial()
+            async with self._channel.request(
+                f"{SERVICE}/{method}",
+                Cardinality.STREAM_STREAM,  # On the wire, this fits every method.
+                request_type,
+                reply_type,
+                timeout=started + timeout - time.monotonic(),
+                metadata=self._metadata(client_id),
+            ) as stream:
+                await stream.send_message(request_type(**request), end=method != "Telemetry")
+                replies = []
+                async for reply in stream:
+                    replies.append(reply)
+                    if (
+                        method == "Telemetry" and len(replies) == 1
+                    ):  # Ended any sooner, it would go unanswered.
+                        await stream.end()
+        except (Unavailable, ConfigurationError):
+            raise
+        except TimeoutError:
+            if self._last_answer < started:
+                self._hang_up()
+            raise Unavailable(f"{self._address} did not answer within {timeout:g}s") from None
+        except GRPCError as error:
+            if error.status in (Status.UNAUTHENTICATED, Status.PERMISSION_DENIED):
+                raise self._refusal(error.message) from None
+            raise Unavailable(f"{self._address} answered {error.status.name}, {error.message!r}") from None
+        except Exception as error:  # grpclib and h2 have no common root for a connection that broke.
+            raise Unavailable(f"lost the connection to {self._address} ({error!r})") from error
+        self._last_answer = time.monotonic()
+        if method == "ReceiveMessage" and replies and replies[-1].HasField("now"):
+            self.clock.observe(from_time(replies[-1].now))
+        return replies
+
+    def _refusal(self, reason: str | None) -> ConfigurationError:
+        return ConfigurationError(f"{self._address} refused the credentials: {reason!r}")
+
+    def _metadata(self, client_id: str) -> dict[str, str]:
+        metadata = {"x-mq-client-id": client_id, "x-mq-language": "PYTHON"}
+        if self._address.password:
+            now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+            signature = hmac.digest(self._address.password.encode(), now.encode(), "sha1").hex()
+            metadata["x-mq-date-time"] = now
+            metadata["authorization"] = (
+                f"MQv2-HMAC-SHA1 Credential={self._address.user}, "
+                f"SignedHeaders=x-mq-date-time, Signature={signature}"
+            )
+        return metadata

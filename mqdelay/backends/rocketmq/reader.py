@@ -1,0 +1,105 @@
+"""An inbox's consumer group, reading either its topic or its dead letters."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from mqdelay._clock import Clock
+from mqdelay._errors import ConfigurationError, MqdelayError
+from mqdelay.backends.rocketmq.leases import Keeper, Lease
+from mqdelay.backends.rocketmq.protocol import ANY_TAG, MAX_BATCH, SIMPLE_CONSUMER, to_time
+from mqdelay.backends.rocketmq.proxy import Proxy, new_client_id
+from mqdelay.backends.rocketmq.publisher import Publisher
+from mqdelay.backends.rocketmq.topology import Topology
+from mqdelay.backends.rocketmq.wire import decode
+from mqdelay.backends.seam import Inbox
+
+LONGEST_POLL_SECONDS = 5
+"""By default a proxy stretches a shorter wait to this."""
+_DEFAULT_MAX_ATTEMPTS = 17
+
+
+class NotSetUp(ConfigurationError):
+    """A topic or a group is missing."""
+
+    def __init__(self, what: str, advice: str) -> None:
+        super().__init__(what, advice)
+        self.what = what
+        self._advice = advice
+
+    def __str__(self) -> str:
+        return f"RocketMQ has no {self.what}. {self._advice}"
+
+
+class Reader:
+    def __init__(
+        self,
+        proxy: Proxy,
+        topology: Topology,
+        publisher: Publisher,
+        clock: Clock,
+        inbox: Inbox,
+        lease_seconds: float,
+        dead: bool = False,
+    ) -> None:
+        self.inbox = inbox
+        self.keeper = Keeper(lease_seconds, self._call, lambda one: publisher.publish(one, inbox.group))
+        self._proxy = proxy
+        self._topology = topology
+        self._clock = clock
+        self._group = {"name": topology.group(inbox)}
+        self._topic = {"name": topology.dead_topic(inbox) if dead else topology.topic(inbox.topic)}
+        self._client_id = new_client_id()
+        self._joined = False
+
+    async def join(self) -> set[str]:
+        """Tell the proxy who reads, which it forgets after two minutes. Returns the topic's brokers."""
+        brokers = {}
+        for topic in (self._topology.topic(self.inbox.topic), self._topology.dead_topic(self.inbox)):
+            brokers[topic] = await self._proxy.brokers_of(topic)
+            if not brokers[topic]:
+                raise self._not_set_up(f"topic {topic}")
+        subscription = {"group": self._group, "entries": [{"topic": self._topic, "filter": ANY_TAG}]}
+        settings = {"client_type": SIMPLE_CONSUMER, "subscription": subscription}
+        replies = await self._proxy.call("Telemetry", {"settings": settings}, self._client_id)
+        self._joined = True
+        # A missing group shows only by its default settings, as does one that the broker made up itself.
+        if replies[0].settings.retry.max_attempts <= _DEFAULT_MAX_ATTEMPTS:
+            raise self._not_set_up(f"consumer group {self._group['name']} with mqdelay's settings")
+        return brokers[self._topic["name"]]
+
+    async def receive(self, broker: str, count: int, wait_ms: int) -> Sequence[Lease]:
+        request = {
+            "group": self._group,
+            "queue": {"topic": self._topic, "broker": {"name": broker}},
+            "filter": ANY_TAG,  # Any narrower filter would discard the untagged messages of other producers.
+            "count": min(count, MAX_BATCH),
+            "invisible": to_time(self.keeper.seconds * 1000),
+            "wait": to_time(wait_ms),
+        }
+        leases = []
+        for reply in await self._proxy.call("ReceiveMessage", request, self._client_id, LONGEST_POLL_SECONDS):
+            if reply.HasField("message"):
+                envelope, group = decode(reply.message, self.inbox.topic, self._clock.now_ms())
+                lease = self.keeper.hold(envelope, reply.message.system)
+                if group in (None, self.inbox.group):
+                    leases.append(lease)
+                else:
+                    lease.ack()
+        return leases
+
+    async def close(self) -> int:
+        """Returns how many acks never reached the server. Never raises."""
+        lost_acks = await self.keeper.close(self._proxy.timeout)
+        if self._joined and not lost_acks:
+            self._joined = False
+            with suppress(MqdelayError):
+                await self._proxy.call("NotifyClientTermination", {"group": self._group}, self._client_id)
+        return lost_acks
+
+    async def _call(self, method: str, request: dict[str, Any]) -> list[Any]:
+        request = {"group": self._group, "topic": self._topic, **request}
+        return await self._proxy.call(method, request, self._client_id)
+
+    def _not_set_up(self, what: str) -> NotSetUp:
+        return NotSetUp(what, self._topology.advice([self.inbox]))

@@ -1,0 +1,80 @@
+"""What mqdelay needs on the server, and the commands that make it. A proxy can create nothing."""
+
+import hashlib
+from collections.abc import Sequence
+
+from mqdelay.backends.seam import Inbox
+
+REDELIVERIES = 1000
+"""Far past where a worker gives up on a message, so that none reaches RocketMQ's own dead-letter queue."""
+
+_ENVIRONMENT = """\
+# Run with sh, where mqadmin is on the PATH. Running it again changes nothing.
+export NAMESRV_ADDR="${NAMESRV_ADDR:?set it to the name server, as in localhost:9876}"
+CLUSTER="${CLUSTER:-DefaultCluster}"
+"""
+_PREAMBLE = """\
+set -e  # mqadmin exits with 0 even when it fails, so grep checks what it says.
+topics=$(mqadmin topicList)
+echo "$topics" | grep -qx "$CLUSTER" || { echo "No cluster is called $CLUSTER: set CLUSTER" >&2; exit 1; }
+missing() { ! echo "$topics" | grep -qx -- "$1"; }
+"""
+
+
+class Topology:
+    """Each topic is a DELAY topic. Each inbox is a consumer group, and a topic of dead letters."""
+
+    def __init__(self, namespace: str) -> None:
+        self._namespace = namespace
+
+    def topic(self, topic: str) -> str:
+        return self._name(topic)
+
+    def group(self, inbox: Inbox) -> str:
+        return self._name(*inbox)
+
+    def dead_topic(self, inbox: Inbox) -> str:
+        return self._name("dead", *inbox)
+
+    def setup_script(self, inboxes: Sequence[Inbox], topics: Sequence[str]) -> str:
+        all_topics = dict.fromkeys([*topics, *(inbox.topic for inbox in inboxes)])
+        steps = [*map(self._create_topic, all_topics), *map(self._create_inbox, dict.fromkeys(inboxes))]
+        return "\n".join([_ENVIRONMENT + _PREAMBLE, *steps])
+
+    def removal_commands(self, inbox: Inbox) -> str:
+        return f"""{_ENVIRONMENT}\
+mqadmin deleteSubGroup -c "$CLUSTER" -g {self.group(inbox)} -r true
+mqadmin deleteTopic -c "$CLUSTER" -t {self.dead_topic(inbox)}
+"""
+
+    def advice(self, inboxes: Sequence[Inbox], topics: Sequence[str] = ()) -> str:
+        script = self.setup_script(inboxes, topics)
+        return f"Run these commands, and give the proxy 20s to notice:\n\n{script}"
+
+    def _name(self, *parts: str) -> str:
+        # RocketMQ's names are short and have no dots, so it is the digest that keeps them apart.
+        parts = (self._namespace, *parts)
+        readable = "_".join(parts).replace(".", "-").lstrip("-")[:43]
+        return f"{readable}_{hashlib.sha256('/'.join(parts).encode()).hexdigest()[:16]}"
+
+    def _create_topic(self, topic: str) -> str:
+        name = self.topic(topic)
+        return f"""\
+# Topic {topic}
+if missing {name}; then
+  mqadmin updateTopic -c "$CLUSTER" -t {name} -a +message.type=DELAY | grep success
+fi
+"""
+
+    def _create_inbox(self, inbox: Inbox) -> str:
+        # A group with no offset may start at the end of a topic, and skip what has fallen due.
+        group, dead = self.group(inbox), self.dead_topic(inbox)
+        return f"""\
+# Group {inbox.group} on topic {inbox.topic}
+mqadmin updateSubGroup -c "$CLUSTER" -g {group} -r {REDELIVERIES} | grep success
+if missing {dead}; then
+  mqadmin resetOffsetByTime -g {group} -t {self.topic(inbox.topic)} -s 0 | grep '#offset'
+  mqadmin updateTopic -c "$CLUSTER" -t {dead} -r 1 -w 1 -a +message.type=DELAY | grep success
+  mqadmin resetOffsetByTime -g {group} -t {dead} -s 0 | grep '#offset'
+fi
+"""

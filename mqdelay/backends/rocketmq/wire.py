@@ -1,0 +1,80 @@
+"""An envelope as a RocketMQ message: its body, and the rest as JSON in the property `mqdelay`."""
+
+import re
+import uuid
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from mqdelay._limits import HeaderValue
+from mqdelay.backends.rocketmq.protocol import DELAY_MESSAGE, from_time, to_time
+from mqdelay.backends.seam import Envelope
+
+_PROPERTY = "mqdelay"
+_IN_BODY = "in-body"
+_MAX_PROPERTY_BYTES = 15 * 1024
+_DATES_MS = (-62_135_596_800_000, 253_402_300_799_999)  # What a datetime can hold.
+_CONTROLS_THAT_JSON_ALLOWS = re.compile("[\x7f-\x9f]")
+_SEARCHABLE = re.compile("[!-~]+")
+
+
+class _Metadata(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    id: str
+    due_ms: int = Field(ge=_DATES_MS[0], le=_DATES_MS[1])
+    content_type: str = "application/json"
+    headers: dict[str, HeaderValue] = {}
+    key: str | None = None
+    key_version: str | None = None
+    attempt: int = Field(default=1, ge=1)
+    error: str | None = None
+    group: str | None = None
+
+
+def encode(envelope: Envelope, group: str | None, topic: str, now_ms: int, wait_ms: int) -> dict[str, Any]:
+    """A message for one group, or for all. `now_ms` is by the server's clock."""
+    metadata = _Metadata.model_construct(
+        id=envelope.id,
+        due_ms=envelope.due_ms,
+        content_type=envelope.content_type,
+        headers=envelope.headers,
+        key=envelope.key,
+        key_version=envelope.key_version,
+        attempt=envelope.attempt,
+        error=envelope.error,
+        group=group,
+    ).model_dump_json(exclude_defaults=True)
+    metadata = _CONTROLS_THAT_JSON_ALLOWS.sub(lambda found: f"\\u{ord(found[0]):04x}", metadata)
+    body = envelope.body
+    # RocketMQ refuses an empty body, and headers that escaping has made too long for a property.
+    if not body or len(metadata.encode()) > _MAX_PROPERTY_BYTES:
+        metadata, body = _IN_BODY, metadata.encode() + b"\n" + body
+    return {
+        "topic": {"name": topic},
+        "properties": [{"name": _PROPERTY, "value": metadata}],
+        "body": body,
+        "system": {
+            "message_id": uuid.uuid4().hex.upper(),
+            "keys": [envelope.id] if _SEARCHABLE.fullmatch(envelope.id) else [],
+            "type": DELAY_MESSAGE,
+            "born": to_time(now_ms),
+            # A DELAY topic wants a time even for "now", and only a past one skips the timer's next tick.
+            "deliver_at": to_time(now_ms + wait_ms if wait_ms else 0),
+        },
+    }
+
+
+def decode(message: Any, topic: str, now_ms: int) -> tuple[Envelope, str | None]:
+    """The envelope, and the one group that it is for, if any. Another producer's message is due now."""
+    text = next((pair.value for pair in message.properties if pair.name == _PROPERTY), "")
+    body = message.body
+    if text == _IN_BODY:
+        text, _, body = body.partition(b"\n")
+    try:
+        fields = dict(_Metadata.model_validate_json(text))
+    except ValidationError:
+        due_ms = min(now_ms, max(from_time(message.system.deliver_at), from_time(message.system.stored)))
+        return Envelope(message.system.message_id, topic, message.body, due_ms, "application/json", {}), None
+    group = fields.pop("group")
+    return Envelope(topic=topic, body=body, **fields), group
