@@ -196,7 +196,9 @@ class Connection:
         except asyncio.CancelledError:
             with suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RDWR)
-            await asyncio.gather(running, return_exceptions=True)
+            while not running.done():  # Even through a second cancellation.
+                with suppress(asyncio.CancelledError, psycopg.Error):
+                    await asyncio.shield(running)
             raise
 
     def _explain(self, error: psycopg.Error) -> MqdelayError:

@@ -1,0 +1,152 @@
+"""What is particular to Redis: expiry events, memory, credentials and TLS."""
+
+import asyncio
+
+import pytest
+import redis
+import trustme
+
+from mqdelay import Client, ConfigurationError, Outgoing, PublishManyError, Refused
+from mqdelay.backends.leases.store import BATCH_SIZE, Exchange
+from mqdelay.backends.seam import Inbox
+from tests.servers import Redis
+from tests.servers.base import free_port
+from tests.support import Recorder, Site, declare, eventually
+from tests.targets import with_options
+
+on_redis, on_expiry = pytest.mark.targets("redis"), pytest.mark.targets("redis-expiry")
+TLS_PORT = 6380
+
+
+class SecureRedis(Redis):
+    def __init__(self, authority):
+        tls = ["--tls-cert-file", "/server.pem", "--tls-key-file", "/server.pem", "--tls-auth-clients", "no"]
+        super().__init__("--tls-port", str(TLS_PORT), *tls, "--requirepass", "p@ss")
+        self.ports[TLS_PORT] = free_port()
+        self.certificate = authority.issue_cert("localhost")
+
+    def configure(self, container):
+        super().configure(container)
+        container.with_copy_into_container(
+            self.certificate.private_key_and_cert_chain_pem.bytes(), "/server.pem"
+        )
+
+
+@pytest.fixture
+def raw(server):
+    """The driver. Settings that a test changes are put back."""
+    with redis.Redis.from_url(server.url) as raw:
+        settings = raw.config_get("maxmemory", "maxmemory-policy", "appendonly", "notify-keyspace-events")
+        yield raw
+        for name, value in settings.items():
+            raw.config_set(name, value)
+        raw.flushall()
+
+
+@on_expiry
+async def test_a_message_whose_event_nobody_heard_is_delivered(site, mq, raw):
+    await declare(mq)
+    await mq.publish("order", "unheard", delay="200ms")
+    await eventually(lambda: not raw.keys("*:alarm:order"))
+    assert await (await site.record()).wait_for(1) == ["unheard"]
+
+
+@on_expiry
+async def test_a_message_does_not_wait_for_its_event_among_many_expiring_keys(site, mq, raw):
+    raw.eval("for n = 1, 200000 do redis.call('SET', 'other' .. n, '', 'EX', 3600) end", 0)
+    seen = await site.record()
+    await mq.publish("order", "on time", delay="1s")
+    for alarm in raw.keys("*:alarm:order"):
+        raw.persist(alarm)  # However long the server takes to find it, it cannot be later than never.
+    assert await seen.wait_for(1) == ["on time"]
+
+
+@on_expiry
+@pytest.mark.parametrize("flags", ["Kx", "Ex"])
+async def test_an_expiry_event_wakes_its_topic(mq, raw, flags):
+    raw.config_set("notify-keyspace-events", flags)
+    notices = []
+    listener = asyncio.create_task(mq._backend._store.listen(lambda *notice: notices.append(notice)))
+    try:
+        await eventually(lambda: notices)
+        await mq.publish("order", 1, delay="1h")
+        [alarm] = raw.keys("*:alarm:order")
+        raw.pexpire(alarm, 1)
+        await eventually(lambda: notices[1:] == [("order", 0)])
+    finally:
+        listener.cancel()
+        await asyncio.gather(listener, return_exceptions=True)
+
+
+@on_redis
+async def test_expiry_events_that_are_off_are_named_and_left_off(site, raw):
+    with pytest.raises(ConfigurationError, match="Add Kx to notify-keyspace-events"):
+        await site.record(url=with_options(site.url, wake="expiry"))
+    assert raw.config_get("notify-keyspace-events") == {"notify-keyspace-events": ""}
+
+
+@on_redis
+async def test_a_claim_touches_one_batch_of_the_100_000_that_are_due(mq, raw):
+    await declare(mq, "a")
+    await declare(mq, "b")
+    await mq.publish_many(Outgoing("order", n) for n in range(100_000))
+    store = mq._backend._store
+    reply = await store.exchange(Exchange(Inbox("a", "order"), claims=BATCH_SIZE, lease_ms=1000))
+    assert len(reply.claimed) == BATCH_SIZE
+    assert raw.zcard(f"{store._server.prefix}schedule") == 100_000 + BATCH_SIZE
+
+
+@on_redis
+async def test_handled_and_cancelled_messages_leave_nothing_behind(site, mq, raw):
+    a, b = await site.record("a"), await site.record("b")
+    await mq.publish_many(Outgoing("order", n, key=str(n), delay="1h" if n % 2 else None) for n in range(20))
+    await asyncio.gather(a.wait_for(10), b.wait_for(10))
+    await asyncio.gather(*(mq.cancel("order", key=str(n)) for n in range(1, 20, 2)))
+    prefix = mq._backend._store._server.prefix.encode()
+    await eventually(lambda: sorted(raw.keys(prefix + b"*")) == [prefix + b"inboxes", prefix + b"meta"])
+
+
+@on_redis
+async def test_a_full_server_refuses_publishes_and_can_be_drained(site, mq, raw):
+    await declare(mq)
+    await mq.publish_many(Outgoing("order", n, key=str(n)) for n in range(50))
+    raw.config_set("maxmemory", 1)
+    with pytest.raises(PublishManyError) as failure:
+        await mq.publish_many([Outgoing("order", "too much", key="7")])
+    assert isinstance(failure.value.outcomes[0], Refused)
+    await mq.cancel("order", key="49")
+    assert sorted(await (await site.record()).wait_for(49)) == list(range(49))
+
+
+@on_redis
+async def test_the_doctor_names_settings_that_lose_messages(mq, raw):
+    raw.config_set("appendonly", "no", "maxmemory-policy", "allkeys-lru", "maxmemory", "1gb")
+    fixes = [finding.fix for finding in await mq._backend.admin.diagnose() if finding.level == "fault"]
+    assert fixes == ["Set appendonly yes", "Set maxmemory-policy noeviction"]
+
+
+async def test_tls_and_passwords_are_checked(own_server, tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    port = own_server(SecureRedis(authority)).ports[TLS_PORT]
+    url = f"rediss://:p%40ss@localhost:{port}/1"
+    trusting = with_options(url, ssl_ca_certs=tmp_path / "ca.pem")
+    async with Site(trusting, tmp_path) as site:
+        for wrong, complaint in [
+            (url, "certificate verify failed"),
+            (trusting.replace("localhost", "127.0.0.1"), "mismatch"),
+            (trusting.replace("p%40ss", "hunter2"), "password"),
+            (trusting.replace(":p%40ss@", ""), "(?i)authentication"),
+            (trusting.replace("/1?", "/99?"), "DB index"),
+        ]:
+            with pytest.raises(ConfigurationError, match=complaint) as failure:
+                await site.client(wrong)
+            assert "hunter2" not in str(failure.value)
+
+        seen = Recorder()
+        async with (
+            Client(with_options(url, ssl_cert_reqs="none")) as mq,
+            seen.worker.running(await site.client()),
+        ):
+            await mq.publish("order", "secret", delay="20ms")
+            assert await seen.wait_for(1) == ["secret"]

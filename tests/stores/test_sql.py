@@ -1,0 +1,128 @@
+"""What is particular to SQLite, or to PostgreSQL."""
+
+import asyncio
+import secrets
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+
+import psycopg
+import pytest
+
+from mqdelay import Client, ConfigurationError, Outgoing
+from tests.support import ROOT
+from tests.targets import with_options
+
+on_sqlite, on_postgres = pytest.mark.targets("sqlite"), pytest.mark.targets("postgres")
+
+PUBLISH = """
+import sys, mqdelay
+with mqdelay.BlockingClient(sys.argv[1]) as mq:
+    for n in range(100):
+        mq.publish("order", f"{sys.argv[2]} {n}")
+"""
+OUTLIVE_THE_PARENT = """
+import os, sys, mqdelay
+mq = mqdelay.BlockingClient(sys.argv[1])
+mq.publish("order", "parent")
+(child_ready, tell_parent), (parent_gone, parent_alive) = os.pipe(), os.pipe()
+if os.fork():
+    os.read(child_ready, 1)
+    mq.close()
+else:
+    os.close(parent_alive)
+    mq.publish("order", "child")
+    os.write(tell_parent, b".")
+    os.read(parent_gone, 1)
+    mq.publish("order", "orphan")
+    os._exit(0)
+"""
+
+
+async def run_script(*arguments):
+    command = [sys.executable, "-c", *arguments]
+    done = await asyncio.to_thread(subprocess.run, command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def administer(server, command):
+    with psycopg.connect(server.url, autocommit=True) as connection:
+        connection.execute(command)
+
+
+@on_sqlite
+async def test_processes_create_and_share_one_file(site):
+    *_, seen = await asyncio.gather(*(run_script(PUBLISH, site.url, name) for name in "abcd"), site.record())
+    assert len(set(await seen.wait_for(400))) == 400
+
+
+@on_sqlite
+async def test_a_publish_waits_for_another_programs_transaction(site, mq):
+    with closing(sqlite3.connect(site.folder / "messages.db")) as other:
+        other.execute("BEGIN IMMEDIATE")
+        publishing = asyncio.ensure_future(mq.publish("order", 1))
+        await asyncio.sleep(0.3)
+        assert not publishing.done()
+    await publishing
+    assert await (await site.record()).wait_for(1) == [1]
+
+
+@on_sqlite
+async def test_a_forked_child_loses_nothing_when_its_parent_closes_the_file(site):
+    await run_script(OUTLIVE_THE_PARENT, site.url)
+    mq, seen = await site.client(), await site.record()
+    assert sorted(await seen.up_to_now(mq)) == ["child", "orphan", "parent"]
+
+
+@on_sqlite
+async def test_a_file_that_cannot_be_used_is_named(site):
+    (site.folder / "notes.txt").write_text("not a database " * 20)
+    for name in ["notes.txt", "missing/x.db"]:
+        with pytest.raises(ConfigurationError, match=name):
+            await site.client(f"sqlite:///{site.folder}/{name}")
+
+
+@on_sqlite
+async def test_namespaces_that_differ_only_in_case_do_not_share_tables(site):
+    await site.client(f"sqlite:///{site.folder}/x.db?namespace=shop")
+    with pytest.raises(ConfigurationError, match="cannot tell"):
+        await site.client(f"sqlite:///{site.folder}/x.db?namespace=Shop")
+
+
+@on_postgres
+@pytest.mark.parametrize(
+    ("right", "wrong", "complaint"),
+    [
+        (":postgres@", ":hunter2@", "authentication failed"),
+        ("/postgres?", "/nowhere?", "does not exist"),
+        ("?", "?sslmode=require&", "does not support SSL"),
+        ("?", "?sslmode=sure&", "invalid sslmode"),
+    ],
+)
+async def test_a_wrong_setting_is_a_configuration_error(site, right, wrong, complaint):
+    mq = Client(site.url.replace(right, wrong))
+    site.push_async_callback(mq.close)
+    with pytest.raises(ConfigurationError, match=complaint) as failure:
+        await mq.publish("order", 1)
+    assert "hunter2" not in str(failure.value)
+
+
+@on_postgres
+async def test_a_user_who_cannot_create_tables_uses_those_that_are_there(site, server):
+    user = f"u{secrets.token_hex(4)}"
+    administer(server, f"CREATE USER {user} PASSWORD 'p' IN ROLE pg_read_all_data, pg_write_all_data")
+    url = site.url.replace("postgres:postgres@", f"{user}:p@")
+    with pytest.raises(ConfigurationError, match="mqdelay setup"):
+        await site.client(url)
+    await site.client()
+    mq, seen = await site.client(url), await site.record(url=url)
+    await mq.publish_many([Outgoing("order", 1, key="7")])
+    assert await seen.wait_for(1) == [1]
+
+
+@on_postgres
+async def test_the_doctor_names_asynchronous_commits(site):
+    mq = await site.client(with_options(site.url, options="-c%20synchronous_commit%3Doff"))
+    [risk] = [finding for finding in await mq._backend.admin.diagnose() if finding.level != "ok"]
+    assert "synchronous_commit = on" in risk.fix
