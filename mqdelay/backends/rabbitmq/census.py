@@ -5,6 +5,7 @@ Names come from the management API, where there is one. Numbers come from AMQP, 
 
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from typing import cast
 
 from mqdelay.backends.admin import GroupStats
 from mqdelay.backends.broker_admin import Stats
@@ -66,7 +67,7 @@ async def take_census(
     groups = [group for inbox in inboxes if (group := await count_inbox(probe, topology, inbox))]
     unclaimed = {topic: (await look(topology.unclaimed(topic).name)).ready for topic in sorted(topics)}
     unsorted = (await look(topology.parked)).ready
-    by_rung = {int(r.arguments["x-message-ttl"]): (await look(r.name)).ready for r in rungs(topology)}
+    by_rung = {cast(int, r.arguments["x-message-ttl"]): (await look(r.name)).ready for r in rungs(topology)}
     return Stats(
         waiting=_total(
             [*by_rung.values(), await _in_plugin(probe, management, topology, listed is not None)]

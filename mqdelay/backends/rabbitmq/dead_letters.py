@@ -12,6 +12,7 @@ from mqdelay._errors import Unsupported
 from mqdelay._limits import steers_delivery
 from mqdelay.backends.broker_admin import Unreplayable
 from mqdelay.backends.rabbitmq import wire
+from mqdelay.backends.rabbitmq.connection import Channel
 from mqdelay.backends.rabbitmq.delivery import RabbitDelivery
 from mqdelay.backends.rabbitmq.link import Link
 from mqdelay.backends.rabbitmq.reader import Reader, Received
@@ -27,63 +28,73 @@ class UnreadableLetter(RabbitDelivery, Unreplayable):
         raise Unsupported(f"message {self.envelope.id!r} cannot be replayed: {self.envelope.error}")
 
 
+class _Pass:
+    """Like `read_through`, but what is not settled is back, in its order, by the time that it is closed."""
+
+    def __init__(self, channel: Channel, queue: str) -> None:
+        self._channel = channel
+        self._reader = Reader(channel, queue, self._receive)
+        self._left: int | None = None
+        self._page: list[Received] = []
+        self._page_ends: list[int] = []
+        self._arrived = asyncio.Event()
+
+    async def next_page(self) -> list[Received]:
+        self._page = []
+        if self._left is None:
+            self._left = await self._depth()
+        while not self._page and (wanted := min(self._left, _PAGE_SIZE, await self._depth())) > 0:
+            # A consumer for each page, because a quorum queue lets one hold only so many.
+            await self._reader.start(wanted)
+            with suppress(TimeoutError):
+                while len(self._page) < wanted:
+                    self._arrived.clear()
+                    await asyncio.wait_for(self._arrived.wait(), _LULL_SECONDS)
+            await self._reader.stop()
+        self._left -= len(self._page)
+        self._page_ends += [received.tag for received in self._page[-1:]]
+        return self._page
+
+    async def close(self) -> None:
+        try:
+            # What is given back goes behind what was given back before, so all of that must go round too.
+            while self._page and self._page[-1].redelivered:
+                await self.next_page()
+            await self._give_back()
+        finally:
+            await self._reader.close()
+
+    async def _give_back(self) -> None:
+        await asyncio.sleep(0)  # The acks leave.
+        held = list(self._reader.unsettled)
+        expected = await self._depth() + len(held)
+        # Page by page, since the broker takes a channel's consumers in no particular order.
+        for count in sorted({bisect_right(held, end) for end in self._page_ends} - {0}):
+            self._channel.pika.basic_nack(held[count - 1], multiple=True, requeue=True)
+        # Requeueing is not confirmed, so watch for it; not for long, as someone else may be reading.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_RETURN_SECONDS):
+                while await self._depth() < expected:
+                    await asyncio.sleep(0.01)
+
+    async def _depth(self) -> int:
+        return await self._channel.depth(self._reader.queue)
+
+    def _receive(self, received: Received) -> None:
+        self._page.append(received)
+        self._arrived.set()
+
+
 async def read_dead(
     link: Link, queue: str, inbox: Inbox, send: Callable[[Envelope, str], Awaitable[None]]
 ) -> AsyncGenerator[RabbitDelivery, None]:
-    """The letters that are there now. Once it is closed, those not settled are back, in their order."""
-    page: list[Received] = []
-
-    def receive(received: Received) -> None:
-        page.append(received)
-        arrived.set()
-
-    arrived, page_ends = asyncio.Event(), []
-    reader = Reader(await link.channel(), queue, receive)
-
-    async def next_page() -> list[Received]:
-        nonlocal left, seen_before
-        page.clear()
-        # A consumer for each page, because a quorum queue lets one hold only so many.
-        while not page and (wanted := min(left, _PAGE_SIZE, await reader.channel.depth(queue))) > 0:
-            await reader.start(wanted)
-            with suppress(TimeoutError):
-                while len(page) < wanted:
-                    arrived.clear()
-                    await asyncio.wait_for(arrived.wait(), _LULL_SECONDS)
-            await reader.stop()
-        left -= len(page)
-        seen_before = bool(page) and page[-1].redelivered
-        page_ends.extend(received.tag for received in page[-1:])
-        return list(page)
-
-    seen_before = False
+    one_pass = _Pass(await link.channel(), queue)
     try:
-        left = await reader.channel.depth(queue)
-        try:
-            while letters := await next_page():
-                for received in letters:
-                    yield _to_letter(received, inbox, send)
-        finally:
-            # What is given back goes behind what was given back before, so that must all go round too.
-            while seen_before:
-                await next_page()
-            await _give_back(reader, page_ends)
+        while page := await one_pass.next_page():
+            for received in page:
+                yield _to_letter(received, inbox, send)
     finally:
-        await reader.close()
-
-
-async def _give_back(reader: Reader, page_ends: list[int]) -> None:
-    """Requeueing is not confirmed, so watch for it: the next reader must find every letter."""
-    channel = reader.channel
-    await asyncio.sleep(0)  # The acks leave.
-    expected = await channel.depth(reader.queue) + len(reader.unsettled)
-    held = list(reader.unsettled)
-    for last_held in sorted({held[count - 1] for end in page_ends if (count := bisect_right(held, end))}):
-        channel.pika.basic_nack(last_held, multiple=True, requeue=True)
-    with suppress(TimeoutError):  # Someone else may be reading too.
-        async with asyncio.timeout(_RETURN_SECONDS):
-            while await channel.depth(reader.queue) < expected:
-                await asyncio.sleep(0.01)
+        await one_pass.close()
 
 
 def _to_letter(

@@ -56,10 +56,11 @@ class Diagnosis:
                 if self._management.is_named
                 else Finding("unknown", text, f"Enable rabbitmq_management, and {NAME_IT}")
             )
-        return findings
+        return list(dict.fromkeys(findings))
 
     async def _version(self) -> list[Finding]:
-        name = (await self._probe.channel()).pika.connection.server_properties.get("version", "")
+        properties = (await self._probe.channel()).pika.connection.server_properties or {}
+        name = properties.get("version", "")
         version = tuple(map(int, re.findall("[0-9]+", name)[:2]))
         if version < (3, 10):
             return [Finding("fault", f"RabbitMQ {name} lacks what mqdelay needs", "Upgrade to 3.10 or later")]

@@ -96,7 +96,7 @@ class Management:
 def take_management(address: Address, endpoints: Sequence[pika.URLParameters], timeout: float) -> Management:
     """With no `?management=`, a broker on the usual port is tried on the usual management port."""
     first, tls = endpoints[0], address.scheme == "amqps"
-    login = f"{first.credentials.username}:{first.credentials.password}"
+    login = f"{address.user}:{address.password or ''}" if address.user else "guest:guest"
     context = first.ssl_options.context if first.ssl_options else None
     if context and not context.check_hostname:
         context = None

@@ -54,7 +54,7 @@ def judge_policies(
         Finding(
             "fault",
             f"{label} {name!r} sets {setting} on {some_of(targets)}: {harm}",
-            f"Take that key out of the policy, or keep it off mqdelay with a pattern like ^(?!{namespace}\\.)",
+            f"Take that key out of the policy, or narrow its pattern, as in ^(?!{namespace}\\.)",
         )
         for (name, setting, harm), targets in harmed.items()
     ]

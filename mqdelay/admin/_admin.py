@@ -1,0 +1,130 @@
+from collections.abc import Awaitable, Callable, Iterable
+from functools import wraps
+from typing import Concatenate, ParamSpec, TypeVar
+
+from mqdelay._blocking import BlockingCalls
+from mqdelay._client import Client
+from mqdelay._errors import ConfigurationError, InvalidArgument
+from mqdelay._worker import Worker
+from mqdelay.admin._doctor import examine
+from mqdelay.admin._letters import DeadLetter, Selection, Tally
+from mqdelay.admin._scope import AnyGroup, AnyTopic, Scope
+from mqdelay.backends.admin import Finding, GroupStats
+from mqdelay.backends.broker_admin import Stats
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Admin:
+    """Looks into a client's backend, and repairs it.
+
+    `group` is a name, or a `Worker`, which stands for its group and its topics. None means all. Where a
+    backend cannot list its groups, give a worker, or both names.
+    """
+
+    def __init__(self, client: Client) -> None:
+        if not isinstance(client, Client):
+            raise InvalidArgument("Admin takes a Client; for a BlockingClient, use BlockingAdmin")
+        self._client = client
+
+    async def stats(self, group: AnyGroup = None, topic: AnyTopic = None) -> Stats:
+        """Count, and change nothing. `group` and `topic` narrow `Stats.groups` only."""
+        return await Scope(group, topic).stats(self._client._use().admin)
+
+    async def dead_letters(
+        self,
+        group: AnyGroup = None,
+        topic: AnyTopic = None,
+        *,
+        id: str | Iterable[str] | None = None,
+        limit: int | None = 100,
+    ) -> list[DeadLetter]:
+        """Up to `limit` of them, by group and topic, oldest first. They stay where they are."""
+        return await Selection(self._client, Scope(group, topic), id, limit).read()
+
+    async def replay(
+        self,
+        group: AnyGroup = None,
+        topic: AnyTopic = None,
+        *,
+        id: str | Iterable[str] | None = None,
+        limit: int | None = None,
+        dry_run: bool = False,
+        progress: Callable[[DeadLetter], object] | None = None,
+    ) -> Tally:
+        """Give dead letters back to the group that failed, due now, at attempt 1.
+
+        Each is stored again before it is deleted, so an interruption loses none. `progress` is called
+        with each.
+        """
+        selection = Selection(self._client, Scope(group, topic), id, limit)
+        return await selection.go_through("replay", progress, dry_run)
+
+    async def drop(
+        self,
+        group: AnyGroup = None,
+        topic: AnyTopic = None,
+        *,
+        id: str | Iterable[str] | None = None,
+        limit: int | None = None,
+        dry_run: bool = False,
+        progress: Callable[[DeadLetter], object] | None = None,
+    ) -> Tally:
+        """Delete dead letters for good."""
+        selection = Selection(self._client, Scope(group, topic), id, limit)
+        return await selection.go_through("drop", progress, dry_run)
+
+    async def unsubscribe(
+        self, group: str | Worker, topic: AnyTopic = None, *, dry_run: bool = False
+    ) -> list[GroupStats]:
+        """Retire a group, discarding its backlog, retries and dead letters. Returns what it had."""
+        scope = Scope(group, topic)
+        if scope.group is None:
+            raise InvalidArgument("name the group to unsubscribe")
+        admin = self._client._use().admin
+        inboxes = await scope.inboxes(admin)
+        counts = {(g.group, g.topic): g for g in (await scope.stats(admin)).groups or ()}
+        retired = [counts.get(inbox, GroupStats(*inbox, None, None)) for inbox in inboxes]
+        if running := [g.topic for g in retired if g.consumers]:
+            raise ConfigurationError(
+                f"group {scope.group!r} is still consuming {', '.join(running)}: "
+                "stop its workers first, or they would subscribe again"
+            )
+        if not dry_run:
+            for inbox in inboxes:
+                await admin.remove(inbox)
+        return retired
+
+    async def doctor(self, group: AnyGroup = None, topic: AnyTopic = None) -> list[Finding]:
+        """Check the server, the topology and the backlogs, and send a delayed canary.
+
+        Trouble, an unreachable server included, is returned as findings, each with its fix.
+        """
+        return await examine(self._client, Scope(group, topic))
+
+
+def _blocking(
+    method: Callable[Concatenate[Admin, P], Awaitable[T]],
+) -> Callable[Concatenate["BlockingAdmin", P], T]:
+    @wraps(method)
+    def call(self: "BlockingAdmin", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._client._call(lambda mq: method(Admin(mq), *args, **kwargs))
+
+    return call
+
+
+class BlockingAdmin:
+    """`Admin` for plain code, on a `BlockingClient` or on `client.blocking`."""
+
+    def __init__(self, client: BlockingCalls) -> None:
+        if not isinstance(client, BlockingCalls):
+            raise InvalidArgument("BlockingAdmin takes a BlockingClient; for a Client, use Admin")
+        self._client = client
+
+    stats = _blocking(Admin.stats)
+    dead_letters = _blocking(Admin.dead_letters)
+    replay = _blocking(Admin.replay)
+    drop = _blocking(Admin.drop)
+    unsubscribe = _blocking(Admin.unsubscribe)
+    doctor = _blocking(Admin.doctor)

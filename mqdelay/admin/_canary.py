@@ -1,0 +1,70 @@
+"""One delayed message, sent through the backend to nobody but this process."""
+
+import asyncio
+import secrets
+import time
+from dataclasses import replace
+
+from mqdelay._client import Client
+from mqdelay._errors import MqdelayError, Unsupported
+from mqdelay.backends.admin import Finding
+from mqdelay.backends.broker_admin import BrokerAdmin
+from mqdelay.backends.seam import Delivery, Envelope, Inbox
+
+PREFIX = "mqdelay-canary-"
+
+_DELAY_MS = 1000
+_ROUNDING_SECONDS = 0.05
+_TOLERABLE_LATENESS_SECONDS = 2.0
+
+
+async def send_canary(client: Client) -> Finding:
+    admin, name, delay = client._use().admin, PREFIX + secrets.token_hex(8), _DELAY_MS / 1000
+    canary = Envelope(name, name, b"null", client._clock.now_ms(), "application/json", {})
+    trip = admin.round_trip if isinstance(admin, BrokerAdmin) else _OwnGroup(client).round_trip
+    patience = delay + client._timeout
+    try:
+        seconds = await trip(canary, _DELAY_MS, patience)
+    except Unsupported as error:
+        fix = "To try the way yourself, run `mqdelay publish TOPIC null --delay 1s` with a worker on it"
+        return Finding("unknown", f"No canary was sent: {error}", fix)
+    except TimeoutError:
+        text = f"A canary delayed by {delay:g}s had not arrived after {patience:g}s"
+        return Finding("fault", text, "Fix any other fault first, then look at the server's load and its log")
+    except MqdelayError as error:
+        return Finding("fault", f"The canary failed: {error}", "Check the user's rights and the server's log")
+    text = f"A canary delayed by {delay:g}s arrived after {seconds:.2f}s"
+    if seconds < delay - _ROUNDING_SECONDS:
+        return Finding("fault", f"{text}, which is early", "Remove whatever shortens waits on the server")
+    if seconds > delay + _TOLERABLE_LATENESS_SECONDS:
+        return Finding("warning", text, "Look at the server's load")
+    return Finding("ok", text)
+
+
+class _OwnGroup:
+    """Gives the canary a group and a topic of its own, and removes them afterwards."""
+
+    def __init__(self, client: Client) -> None:
+        self._backend = client._use()
+        self._clock = client._clock
+
+    async def round_trip(self, canary: Envelope, delay_ms: int, patience: float) -> float:
+        backend, inbox = self._backend, Inbox(canary.topic, canary.topic)
+        try:
+            await backend.admin.inboxes()
+        except Unsupported:
+            raise Unsupported("this backend cannot make a topic and a group for it") from None
+        arrivals: asyncio.Queue[Delivery] = asyncio.Queue()
+        subscription = await backend.subscribe(inbox, 1, arrivals.put_nowait)
+        try:
+            await backend.publish(canary)
+            first = await asyncio.wait_for(arrivals.get(), patience)
+            # It waits as a retry, which belongs to the group: if it never comes, it is removed with it.
+            started = time.monotonic()
+            await first.replace(replace(canary, due_ms=self._clock.due_after(delay_ms)))
+            (await asyncio.wait_for(arrivals.get(), patience)).ack()
+            return time.monotonic() - started
+        finally:
+            await subscription.stop()
+            await subscription.close()
+            await backend.admin.remove(inbox)

@@ -1,0 +1,73 @@
+"""The checks that are the same on every backend, around each backend's own."""
+
+from collections.abc import Iterator
+
+from mqdelay._client import Client
+from mqdelay._errors import MqdelayError
+from mqdelay.admin._canary import PREFIX, send_canary
+from mqdelay.admin._scope import Scope
+from mqdelay.backends.admin import Finding
+from mqdelay.backends.broker_admin import Stats
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+async def examine(client: Client, scope: Scope) -> list[Finding]:
+    admin = client._use().admin
+    findings: list[Finding] = []
+    try:
+        findings += await admin.diagnose()
+        findings += _judge(await scope.stats(admin), scope)
+    except MqdelayError as error:
+        fix = "Check that the server is up, and the URL's host, port, user and password"
+        return [*findings, Finding("fault", f"Cannot examine {client._address}: {error}", fix)]
+    return [*findings, await send_canary(client)]
+
+
+def _judge(stats: Stats, scope: Scope) -> Iterator[Finding]:
+    yield from _judge_groups(stats, scope)
+    for topic, count in (stats.parked_by_topic or {}).items():
+        text = f"Topic {topic} has no group, and {counted(count, 'due message')} parked"
+        yield Finding("warning", text, "Start a worker for it, or check how the publisher spells the topic")
+    if stats.unsorted:
+        text = f"The parked queue holds {counted(stats.unsorted, 'message')} that had nowhere to go"
+        fix = "A running worker sends them on, once their topic has a group and their group a queue"
+        yield Finding("warning", text, fix)
+    if stats.unreadable:
+        text = f"The unreadable queue holds {counted(stats.unreadable, 'message')} that mqdelay cannot read"
+        yield Finding(
+            "warning", text, "Find their publisher with the broker's own tools, then purge the queue"
+        )
+
+
+def _judge_groups(stats: Stats, scope: Scope) -> Iterator[Finding]:
+    if stats.groups is None:
+        fix = stats.note or "Watch them with the server's own tools"
+        yield Finding("unknown", "Backlogs and dead letters were not counted", fix)
+        return
+    found = {(group.group, group.topic) for group in stats.groups}
+    for inbox in scope.named:
+        if inbox not in found:
+            text = f"Group {inbox.group} is not subscribed to {inbox.topic}"
+            yield Finding("fault", text, "Start its worker, or run `mqdelay setup app:worker`")
+    for group in stats.groups:
+        who, names = f"Group {group.group} on {group.topic}", f"{group.group} {group.topic}"
+        if group.ready and not group.consumers and not group.group.startswith(PREFIX):
+            fix = f"Start its worker; or, if it is retired, run `mqdelay unsubscribe {names}`"
+            if group.consumers == 0:
+                yield Finding(
+                    "fault", f"{who} has {counted(group.ready, 'due message')} and no consumer", fix
+                )
+            else:
+                yield Finding(
+                    "unknown",
+                    f"{who} has {counted(group.ready, 'due message')}, and may have no consumer",
+                    fix,
+                )
+        if group.dead:
+            text = f"{who} has {counted(group.dead, 'dead letter')}"
+            yield Finding(
+                "warning", text, f"See why with `mqdelay dead list {names}`, then replay or drop them"
+            )

@@ -1,0 +1,66 @@
+"""Which groups and topics a call is about."""
+
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from typing import Any, TypeAlias
+
+from mqdelay._errors import InvalidArgument, Unsupported
+from mqdelay._limits import check_name
+from mqdelay._topic import Topic, as_topic
+from mqdelay._worker import Worker
+from mqdelay.backends.admin import Admin, GroupStats
+from mqdelay.backends.broker_admin import BrokerAdmin, Stats
+from mqdelay.backends.seam import Inbox
+
+AnyGroup: TypeAlias = str | Worker | None
+AnyTopic: TypeAlias = str | Topic[Any] | None
+
+_MOST_SUGGESTIONS = 10
+
+
+class Scope:
+    def __init__(self, group: AnyGroup, topic: AnyTopic) -> None:
+        self.group = group.group if isinstance(group, Worker) else group
+        if self.group is not None:
+            check_name("group", self.group)
+        self._topics: Sequence[str] | None = None
+        if topic is not None:
+            self._topics = [as_topic(topic).name]
+        elif isinstance(group, Worker):
+            self._topics = group.topics
+        self.named = [Inbox(self.group, name) for name in self._topics or ()] if self.group else []
+        """The inboxes that are known without asking for a list."""
+
+    def __contains__(self, item: Inbox | GroupStats) -> bool:
+        return self.group in (None, item.group) and (self._topics is None or item.topic in self._topics)
+
+    async def inboxes(self, admin: Admin) -> Sequence[Inbox]:
+        """A name that matches nothing is an error, so that a slip is not taken for "no dead letters"."""
+        if self.named and isinstance(admin, BrokerAdmin):
+            found, others = await admin.existing(self.named), []
+        else:
+            try:
+                listed = await admin.inboxes()
+            except Unsupported:
+                if self.named:
+                    return self.named
+                raise
+            found = [inbox for inbox in listed if inbox in self]
+            others = [f"{inbox.group} on {inbox.topic}" for inbox in listed[:_MOST_SUGGESTIONS]]
+        if found or (self.group is None and self._topics is None):
+            return found
+        who = f"group {self.group!r} is not" if self.group else "no group is"
+        what = " or ".join(map(repr, self._topics)) if self._topics else "any topic"
+        raise InvalidArgument(
+            f"{who} subscribed to {what}" + (f"; try {', '.join(others)}" if others else "")
+        )
+
+    async def stats(self, admin: Admin) -> Stats:
+        if isinstance(admin, BrokerAdmin):
+            stats = await admin.stats_with(self.named)
+        else:
+            plain = await admin.stats()
+            stats = Stats(**{field.name: getattr(plain, field.name) for field in fields(plain)})
+        return (
+            stats if stats.groups is None else replace(stats, groups=[g for g in stats.groups if g in self])
+        )

@@ -1,0 +1,145 @@
+"""What the operator's commands draw. Rich is slow to import, so they import this only when they run."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+
+from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Column, Table
+from rich.text import Text
+
+from mqdelay._durations import format_ms
+from mqdelay.admin import DeadLetter, Finding, GroupStats, Stats
+from mqdelay.cli.common import printable
+
+_BAR_WIDTH = 40
+_LONGEST_ERROR_IN_A_LIST = 200
+_LEVEL_STYLES = {"ok": "green", "unknown": "dim", "warning": "yellow", "fault": "bold red"}
+
+
+def console() -> Console:
+    return Console(markup=False, emoji=False, highlight=False)
+
+
+def stats_screen(stats: Stats) -> RenderableType:
+    parts: list[RenderableType] = [_heading("Waiting", stats.waiting)]
+    if stats.waiting and stats.waiting_by_time_left:
+        *bounds, _ = stats.waiting_by_time_left
+        labels = [*(f"within {format_ms(ms)}" for ms in bounds), "later"]
+        parts.append(
+            _bars("by time left", dict(zip(labels, stats.waiting_by_time_left.values(), strict=True)))
+        )
+    elif stats.waiting_by_rung:
+        by_rung = {format_ms(ms): count for ms, count in stats.waiting_by_rung.items()}
+        parts.append(_bars("by the queue they are in now; longer waits may follow", by_rung))
+    if stats.waiting_by_topic:
+        parts.append(_bars("by topic", stats.waiting_by_topic))
+
+    parts.append(_heading("Parked", stats.parked))
+    if parked := {
+        **(stats.parked_by_topic or {}),
+        **({"(unsorted)": stats.unsorted} if stats.unsorted else {}),
+    }:
+        parts.append(_bars("due, with no group to go to", parked))
+    if stats.unreadable != 0:
+        parts.append(_heading("Unreadable", stats.unreadable))
+
+    if stats.groups:
+        parts += ["", groups_table(stats.groups)]
+    else:
+        parts.append(Text.assemble(("Groups", "bold"), ": ", "unknown" if stats.groups is None else "none"))
+    if stats.note:
+        parts += ["", _text(f"{stats.note}.", "dim")]
+    return Group(*parts)
+
+
+def groups_table(groups: Sequence[GroupStats]) -> Table:
+    names = [Column(title, overflow="fold") for title in ("Group", "Topic")]
+    counts = [Column(title, justify="right", no_wrap=True) for title in ("Ready", "Dead", "Consumers")]
+    table = Table(*names, *counts, box=None, pad_edge=False)
+    for group in groups:
+        dead = _count(group.dead, "red" if group.dead else "")
+        table.add_row(
+            _text(group.group), _text(group.topic), _count(group.ready), dead, _count(group.consumers)
+        )
+    return table
+
+
+def print_letters(letters: Sequence[DeadLetter]) -> None:
+    """Not a table: an id must stay in one piece, to be copied."""
+    screen, inbox = console(), None
+    for letter in letters:
+        if inbox != (letter.group, letter.topic):
+            inbox = (letter.group, letter.topic)
+            screen.print(_text(f"Group {letter.group} on {letter.topic}", "bold"))
+        details = f"  {_time(letter.failed_at)}  attempt {letter.attempts}"
+        screen.print(Text.assemble("  ", _text(letter.id, "cyan"), (details, "dim")), soft_wrap=True)
+        error = _text(letter.error)
+        error.truncate(_LONGEST_ERROR_IN_A_LIST, overflow="ellipsis")
+        screen.print(Text.assemble("    ", error), soft_wrap=True)
+
+
+def print_letter(letter: DeadLetter) -> None:
+    fields = [
+        ("Id", letter.id),
+        ("Group", letter.group),
+        ("Topic", letter.topic),
+        *([] if letter.key is None else [("Key", letter.key)]),
+        ("Failed", _time(letter.failed_at)),
+        ("Attempts", str(letter.attempts)),
+        ("Error", letter.error),
+        *(("Header", f"{name}={value}") for name, value in letter.headers.items()),
+        ("Body", letter.body.decode(errors="backslashreplace")),
+    ]
+    screen = console()
+    for label, value in fields:
+        screen.print(Text.assemble((f"{label:<10}", "bold"), _text(value)), soft_wrap=True)
+
+
+def findings_screen(findings: Sequence[Finding]) -> RenderableType:
+    table = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 2))
+    for finding in findings:
+        table.add_row(Text(finding.level, _LEVEL_STYLES[finding.level]), _lines(finding.text))
+        if finding.fix:
+            table.add_row("", _lines(f"Fix: {finding.fix}", "cyan"))
+    return table
+
+
+@contextmanager
+def progress_bar(title: str, total: int | None) -> Iterator[Callable[[], None]]:
+    """Drawn only on a terminal, and gone once the work is done."""
+    screen = Console(stderr=True)
+    columns = (TextColumn(title), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal) as progress:
+        task = progress.add_task(title, total=total)
+        yield lambda: progress.advance(task)
+
+
+def _bars(title: str, counts: Mapping[str, int]) -> RenderableType:
+    table = Table.grid(Column(overflow="fold"), Column(justify="right"), Column(no_wrap=True), padding=(0, 2))
+    most, block = max(1, *counts.values()), "#" if console().options.ascii_only else "█"
+    for label, count in counts.items():
+        table.add_row(_text(label), _count(count), Text(block * -(-count * _BAR_WIDTH // most), "cyan"))
+    return Group(Text(f"  {title}", "dim"), Padding(table, (0, 0, 0, 4), expand=False))
+
+
+def _heading(title: str, count: int | None) -> Text:
+    return Text.assemble((title, "bold"), ": ", _count(count))
+
+
+def _count(count: int | None, style: str = "") -> Text:
+    return Text("unknown", "dim") if count is None else Text(f"{count:,}", style)
+
+
+def _time(at: datetime | None) -> str:
+    return at.strftime("%Y-%m-%d %H:%M:%SZ") if at else "at an unknown time"
+
+
+def _lines(text: str, style: str = "") -> Text:
+    return Text("\n".join(map(printable, text.split("\n"))), style)
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)

@@ -1,0 +1,74 @@
+"""What the tests of the operator's tools share."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+import pika
+import pytest
+
+from mqdelay import Outgoing, Reject
+from mqdelay.admin import Admin
+from tests.support import ROOT, Recorder, eventually
+from tests.targets import with_options
+from tests.targets.rabbitmq import LADDERS
+
+# A RocketMQ proxy can neither count nor remove.
+counting = pytest.mark.targets(where=lambda target: target.name != "rocketmq")
+ladders = pytest.mark.targets(*LADDERS)
+newest_rabbitmq = pytest.mark.targets("rabbitmq-4.3")
+
+
+def managed(url, server):
+    """The URL, naming the management API if the server has one."""
+    return with_options(url, management=server.management_url) if hasattr(server, "management_url") else url
+
+
+def vhost(site):
+    return urlsplit(site.url).path.removeprefix("/")
+
+
+@contextmanager
+def plain_channel(site):
+    with pika.BlockingConnection(pika.URLParameters(site.url)) as connection:
+        channel = connection.channel()
+        channel.confirm_delivery()
+        yield channel
+
+
+def reject(message):
+    raise Reject(f"no {message.body}")
+
+
+async def kill(mq, bodies, group="a", topic="order", act=reject, retry=()):
+    """Make dead letters, in order, and leave no worker running. Returns their ids."""
+    recorder, admin = Recorder(group, [topic], act=act, retry=retry, concurrency=1), Admin(mq)
+    async with recorder.worker.running(mq):
+        receipts = await mq.publish_many(Outgoing(topic, body) for body in bodies)
+        ids = [receipt.id for receipt in receipts]
+        await recorder.wait_for(len(ids))
+
+        async def all_dead():
+            return len(await admin.dead_letters(group, topic, id=ids, limit=None)) == len(ids)
+
+        await eventually(all_dead)
+    return ids
+
+
+async def command(url, *arguments, **options):
+    return await asyncio.to_thread(
+        subprocess.run,
+        [sys.executable, "-m", "mqdelay", *arguments],
+        cwd=ROOT,
+        env=os.environ | {"MQDELAY_URL": url, "COLUMNS": "80"},
+        capture_output=True,
+        text=True,
+        **{"stdin": subprocess.DEVNULL, **options},
+    )
+
+
+def at_level(findings, level):
+    return [finding.text for finding in findings if finding.level == level]

@@ -1,0 +1,120 @@
+"""Counting, dead letters and unsubscribing, where RabbitMQ makes them hard."""
+
+import asyncio
+
+import pika
+import pytest
+
+from mqdelay import Outgoing, Retry, Unsupported
+from mqdelay.admin import Tally
+from mqdelay.backends.seam import Envelope
+from tests.operations.helpers import kill, ladders, newest_rabbitmq, plain_channel, vhost
+from tests.support import Recorder, declare, eventually
+
+
+@ladders
+async def test_looking_creates_nothing(site, server, admin, admin_at):
+    for looker in [admin, admin_at(site.url)]:
+        stats = await looker.stats("a", "order")
+        assert (stats.waiting, stats.groups) == (0, [])
+    assert await admin.dead_letters() == []
+    assert server.api("GET", f"queues/{vhost(site)}") == []
+    assert not [e for e in server.api("GET", f"exchanges/{vhost(site)}") if "mqdelay" in e["name"]]
+
+
+@ladders
+async def test_without_the_management_api_names_are_enough(site, mq, admin_at):
+    admin, worker = admin_at(site.url), Recorder().worker
+    await kill(mq, [1])
+    await mq.publish_many([Outgoing("order", 2, delay="30m")] * 2)
+
+    stats = await admin.stats()
+    assert (stats.waiting, sum(stats.waiting_by_rung.values())) == (2, 2)
+    assert (stats.groups, stats.parked, stats.waiting_by_time_left) == (None, None, None)
+    assert "?management=" in stats.note
+    with pytest.raises(Unsupported, match="app:worker"):
+        await admin.dead_letters("a")
+    assert [group.dead for group in (await admin.stats(worker)).groups] == [1]
+    assert len(await admin.dead_letters(worker)) == 1
+    assert len(await admin.unsubscribe(worker)) == 1
+    assert (await admin.stats(worker)).groups == []
+
+
+@ladders
+async def test_thousands_keep_their_order_and_are_all_there_straight_after_a_listing(mq, admin):
+    await declare(mq)
+    ids = [f"{n:04}" for n in range(2500)]
+    letters = [Envelope(id, "order", b"1", 1, "", {}, error="no") for id in ids]
+    await asyncio.gather(*(mq._backend.send(letter, "dead.a:order") for letter in letters))
+
+    for limit in [5, None, 5, 300, None]:
+        assert [letter.id for letter in await admin.dead_letters(limit=limit)] == ids[:limit]
+    assert await admin.drop(id=ids[:2200:2]) == Tally(1100)
+    assert await admin.replay(limit=100) == Tally(100)
+    assert [letter.id for letter in await admin.dead_letters(limit=None)] == ids[201:2200:2] + ids[2200:]
+    assert await admin.drop() == Tally(1300)
+    assert [(group.ready, group.dead) for group in (await admin.stats()).groups] == [(100, 0)]
+
+
+@ladders
+async def test_an_unreadable_letter_is_listed_kept_whole_by_a_replay_and_dropped(site, admin):
+    await site.record()
+    headers = {"mqdelay-due": "tomorrow", "tenant": "t"}
+    with plain_channel(site) as channel:
+        channel.basic_publish("mqdelay.topics", "order", b"\xff", pika.BasicProperties(headers=headers))
+
+    [letter] = await eventually(lambda: admin.dead_letters())
+    assert (letter.body, letter.headers, letter.replayable) == (b"\xff", {"tenant": "t"}, False)
+    assert "mqdelay-due" in letter.error and letter.failed_at
+    assert await admin.replay() == Tally(0, skipped=1)
+    assert await admin.dead_letters(id=letter.id) == [letter]
+    assert await admin.drop(id=letter.id) == Tally(1)
+    assert await admin.dead_letters() == []
+
+
+@ladders
+async def test_a_letter_that_the_broker_dead_lettered_is_explained_and_replayed(site, mq, admin):
+    await declare(mq)
+    await mq.publish("order", 7)
+    with plain_channel(site) as channel:
+        channel.basic_reject(channel.basic_get("mqdelay.ready.a:order")[0].delivery_tag, requeue=False)
+
+    [letter] = await eventually(lambda: admin.dead_letters())
+    assert letter.error == "The broker dead-lettered it: rejected"
+    assert await admin.replay() == Tally(1)
+    assert await (await site.record()).wait_for(1) == [7]
+
+
+def retry_later(message):
+    raise Retry(after="3s")
+
+
+@ladders
+async def test_a_retired_groups_retries_are_discarded_rather_than_parked(site, mq, admin):
+    failing = Recorder(act=retry_later)
+    async with failing.worker.running(mq):
+        await mq.publish("order", 1)
+        await failing.wait_for(1)
+    await admin.unsubscribe("a")
+    await mq.close()  # Its sweeper would keep a parked message on the move.
+
+    async def nothing_waits():
+        return (await admin.stats()).waiting == 0
+
+    await eventually(nothing_waits)
+    await asyncio.sleep(0.5)
+    assert (await admin.stats()).parked == 0
+    assert await (await site.record()).up_to_now(await site.client()) == []
+
+
+@newest_rabbitmq
+async def test_nothing_is_discarded_once_the_group_is_back(site, server, mq, admin):
+    def discarded():
+        bindings = server.api("GET", f"queues/{vhost(site)}/mqdelay.discard/bindings")
+        return sorted(b["arguments"]["mqdelay-to"] for b in bindings if b["source"])
+
+    await declare(mq)
+    await admin.unsubscribe("a")
+    assert discarded() == ["dead.a:order", "ready.a:order"]
+    await site.record()
+    assert discarded() == []
