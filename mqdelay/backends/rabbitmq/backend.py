@@ -11,10 +11,11 @@ from mqdelay.backends.address import Address
 from mqdelay.backends.ledger import MAX_KEYED_DELAY_MS, LedgerKeys
 from mqdelay.backends.rabbitmq import wire
 from mqdelay.backends.rabbitmq.admin import RabbitAdmin
+from mqdelay.backends.rabbitmq.definitions import definitions
 from mqdelay.backends.rabbitmq.delivery import RabbitDelivery
 from mqdelay.backends.rabbitmq.endpoints import take_endpoints
 from mqdelay.backends.rabbitmq.forwarder import Forwarder
-from mqdelay.backends.rabbitmq.key_ledger import StreamLedger
+from mqdelay.backends.rabbitmq.key_ledger import IDENTITY, StreamLedger
 from mqdelay.backends.rabbitmq.link import Link
 from mqdelay.backends.rabbitmq.management import take_management
 from mqdelay.backends.rabbitmq.publisher import Publisher
@@ -36,8 +37,10 @@ class RabbitBackend:
         self.router = Router(settings.namespace, address.take_choice("delay", list(STRATEGIES)))
         self.forwarder = _take_forwarder(address)
         """Where messages go if the URL names an exchange of the user's."""
+        self._forwarded: dict[str, str] = {}
 
         endpoints = take_endpoints(address, settings.timeout)
+        self._vhost = endpoints[0].virtual_host
         self.outbound = Link(endpoints, settings.timeout)
         self.inbound = Link(endpoints, settings.timeout)
         self.publisher = Publisher(self.outbound, self.clock)
@@ -75,11 +78,27 @@ class RabbitBackend:
             parts.append(Part("the user's exchange", (UsersExchange(self.forwarder.exchange),)))
         await self.outbound.persist(lambda: self.outbound.declare(parts))
 
+    def setup_script(self, inboxes: Sequence[Inbox], topics: Sequence[str], more: Sequence[Part] = ()) -> str:
+        if not self.forwarder and not isinstance(self.ledger, StreamLedger):
+            raise Unsupported("with ?keys=, the broker's objects depend on the key store: leave out --print")
+        return definitions([*self._everything(inboxes, topics, IDENTITY), *more], self._vhost)
+
+    async def set_up(
+        self, inboxes: Sequence[Inbox], topics: Sequence[str], more: Sequence[Part] = ()
+    ) -> None:
+        identity = IDENTITY if self.forwarder else await self.ledger.identity()
+        for part in [*self._everything(inboxes, topics, identity), *more]:
+            await self.outbound.persist(partial(self.outbound.declare, [part]))
+        await self.declare(inboxes)
+
     def publish(self, envelope: Envelope) -> asyncio.Future[None]:
         if self.forwarder is None:
             return self.send(envelope, TO_TOPICS)
-        self.sweeper.start()  # There may be no worker to do it.
-        return self.send(envelope, replace(self.forwarder, topic=envelope.topic).to)
+        if envelope.topic not in self._forwarded:
+            forwarder = replace(self.forwarder, topic=envelope.topic)
+            self._forwarded[envelope.topic] = forwarder.to
+            self.sweeper.keep(forwarder.part(self.router.topology))  # There may be no worker to do it.
+        return self.send(envelope, self._forwarded[envelope.topic])
 
     def send(self, envelope: Envelope, to: str) -> asyncio.Future[None]:
         properties, route_for = wire.to_properties(envelope), partial(self.router.route, to)
@@ -113,6 +132,19 @@ class RabbitBackend:
         await self.ledger.close()
         await asyncio.gather(self.outbound.close(), self.inbound.close())
 
+    def _everything(self, inboxes: Sequence[Inbox], topics: Sequence[str], key_store: str) -> list[Part]:
+        """All that clients with this URL could ever declare."""
+        topology, parts = self.router.topology, self.router.all_parts()
+        if inboxes:
+            self._refuse_if_publish_only()
+        if self.forwarder:
+            return [*parts, *(replace(self.forwarder, topic=topic).part(topology) for topic in topics)]
+        topics = list(dict.fromkeys([*topics, *(inbox.topic for inbox in inboxes)]))
+        parts += [*map(topology.inbox, inboxes), *map(topology.unclaimed, topics)]
+        if key_store == IDENTITY:
+            parts += map(topology.key_stream, topics)
+        return [*parts, topology.key_store(key_store)] if topics else parts
+
     async def _agree_on_keys(self, identity: str) -> None:
         await self.outbound.persist(lambda: self.outbound.declare([self.router.topology.key_store(identity)]))
 
@@ -127,4 +159,4 @@ def _take_forwarder(address: Address) -> Forwarder | None:
         if address.take("unroutable") is not None:
             raise ConfigurationError("?unroutable= applies only with ?exchange=")
         return None
-    return Forwarder(exchange, drop_unroutable=address.take_choice("unroutable", ["keep", "drop"]) == "drop")
+    return Forwarder.shared(exchange, address.take_choice("unroutable", ["keep", "drop"]))

@@ -76,6 +76,12 @@ class Channel(Closable):
         frame = await self._answer(lambda answered: method(*arguments, **options, callback=answered))
         return frame.method
 
+    async def request(self, method: str, **arguments: Any) -> Any:
+        return await self.call(getattr(self.pika, method), **arguments)
+
+    async def release(self) -> None:
+        self.close()
+
     async def depth(self, queue: str) -> int:
         """How many messages are ready. Closes the channel if there is no such queue."""
         return int((await self.call(self.pika.queue_declare, queue, passive=True)).message_count)

@@ -1,14 +1,30 @@
 """Declaring parts on a connection, or checking that they exist where the user may not declare."""
 
+import re
 from collections.abc import Iterable
+from typing import Any, Protocol
 
 from mqdelay._errors import ConfigurationError, Unavailable
-from mqdelay.backends.rabbitmq.connection import ACCESS_REFUSED, NOT_FOUND, BrokerRefusal, Channel, Connection
-from mqdelay.backends.rabbitmq.topology import Binding, Exchange, Part, Queue, UsersExchange
+from mqdelay.backends.rabbitmq.connection import ACCESS_REFUSED, NOT_FOUND, BrokerRefusal
+from mqdelay.backends.rabbitmq.topology import Binding, Exchange, Part, Queue, SourceExchange, UsersExchange
+
+_OTHER_TYPE = re.compile(r"inequivalent arg 'type'.* but current is '+([^']*)'")
+
+
+class DeclaringChannel(Protocol):
+    async def request(self, method: str, **arguments: Any) -> Any:
+        """Call an AMQP method by pika's names. Raises `BrokerRefusal` if that closes the channel."""
+
+    async def release(self) -> None:
+        """Close it, if it is open."""
+
+
+class DeclaringConnection(Protocol):
+    async def channel(self) -> DeclaringChannel: ...
 
 
 class Declarer:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: DeclaringConnection) -> None:
         self.declared: set[str] = set()
         """The names of the parts that are believed to exist."""
         self._connection = connection
@@ -36,34 +52,47 @@ class Declarer:
                         await _create(channel, declaration)
                         continue
                     except BrokerRefusal as refusal:
-                        if refusal.code != ACCESS_REFUSED:
+                        if refusal.code != ACCESS_REFUSED and not _serves_as_it_is(declaration, refusal):
                             raise
                     self._forbidden.add(repr(declaration))
                     channel = await self._connection.channel()
                 if not isinstance(declaration, Binding) and not await _check(channel, declaration):
                     channel = await self._connection.channel()
         finally:
-            channel.close()
+            await channel.release()
 
 
-async def _create(channel: Channel, declaration: Exchange | Queue | Binding) -> None:
-    amqp, arguments = channel.pika, dict(declaration.arguments)
+async def _create(channel: DeclaringChannel, declaration: Exchange | Queue | Binding) -> None:
+    fields: dict[str, Any]
     match declaration:
         case Exchange(name, kind):
-            await channel.call(amqp.exchange_declare, name, kind, durable=True, arguments=arguments)
+            method, fields = "exchange_declare", {"exchange": name, "exchange_type": kind, "durable": True}
         case Queue(name):
-            await channel.call(amqp.queue_declare, name, durable=True, arguments=arguments)
-        case Binding(source, destination, routing_key):
-            bind = amqp.queue_bind if isinstance(destination, Queue) else amqp.exchange_bind
-            await channel.call(bind, destination.name, source, routing_key, arguments=arguments)
+            method, fields = "queue_declare", {"queue": name, "durable": True}
+        case Binding(source, Queue(name), key):
+            method, fields = "queue_bind", {"queue": name, "exchange": source, "routing_key": key}
+        case Binding(source, destination, key):
+            method = "exchange_bind"
+            fields = {"destination": destination.name, "source": source, "routing_key": key}
+    await channel.request(method, **fields, arguments=dict(declaration.arguments))
 
 
-async def _check(channel: Channel, declaration: Exchange | Queue | UsersExchange) -> bool:
+def _serves_as_it_is(declaration: Exchange | Queue | Binding, refusal: BrokerRefusal) -> bool:
+    if not isinstance(declaration, SourceExchange) or "inequivalent arg" not in str(refusal):
+        return False
+    if (other := _OTHER_TYPE.search(str(refusal))) and other[1] not in ("topic", "headers"):
+        raise ConfigurationError(
+            f"exchange {declaration.name!r} is of type {other[1]}, and the bridge can take every message "
+            "only from a fanout, topic or headers exchange: give --from a new name"
+        )
+    return True
+
+
+async def _check(channel: DeclaringChannel, declaration: Exchange | Queue | UsersExchange) -> bool:
     """Raises if it is missing. Returns False, with the channel closed, if the user may not even look."""
     kind = "queue" if isinstance(declaration, Queue) else "exchange"
-    look = channel.pika.queue_declare if kind == "queue" else channel.pika.exchange_declare
     try:
-        await channel.call(look, declaration.name, passive=True)
+        await channel.request(f"{kind}_declare", **{kind: declaration.name}, passive=True)
     except BrokerRefusal as refusal:
         if refusal.code == ACCESS_REFUSED:
             return False

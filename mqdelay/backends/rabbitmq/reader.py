@@ -24,6 +24,7 @@ class Received:
     routing_key: str
     properties: BasicProperties
     body: bytes
+    exchange: str
 
     @property
     def held(self) -> bool:
@@ -81,9 +82,8 @@ class Reader:
 
     def _on_message(self, _channel: object, method: Any, properties: BasicProperties, body: bytes) -> None:
         self.unsettled[method.delivery_tag] = None
-        self._receive(
-            Received(self, method.delivery_tag, method.redelivered, method.routing_key, properties, body)
-        )
+        tag, key = method.delivery_tag, method.routing_key
+        self._receive(Received(self, tag, method.redelivered, key, properties, body, method.exchange))
 
     def _on_cancelled_by_broker(self, _frame: object) -> None:
         self._consumer_tag = None

@@ -20,11 +20,19 @@ class Router:
         self.base = (self.topology.core, self.strategy.base)
         self._step_ms = self.strategy.guarantees.precision_ms
         self._longest_ms = self.strategy.guarantees.max_delay_ms
+        self._ladder = None if strategy == "ttl" else Router(namespace)
         self._route = lru_cache(maxsize=2048)(self._work_out)
 
     def route(self, to: str, wait_ms: int) -> Route:
         """`to` is a `mqdelay-to` value. A wait is rounded up, and cut to the strategy's longest."""
+        if wait_ms > self._longest_ms and self._ladder and Forwarder.parse(to):
+            # It was sent through the ladder and parked, and no worker is there to wait for the rest.
+            return self._ladder.route(to, wait_ms)
         return self._route(to, min(wait_ms + -wait_ms % self._step_ms, self._longest_ms))
+
+    def all_parts(self) -> list[Part]:
+        """All that any wait could need."""
+        return [self.topology.core, *self.strategy.parts()]
 
     def parts_named_in(self, headers: Mapping[str, Any]) -> Iterable[Part]:
         """What a message with these headers needed on its way."""

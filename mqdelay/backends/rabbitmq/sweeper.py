@@ -11,7 +11,9 @@ from mqdelay._limits import check_name
 from mqdelay.backends.background import cancel_and_wait, spawn
 from mqdelay.backends.rabbitmq import wire
 from mqdelay.backends.rabbitmq.connection import NOT_FOUND, BrokerRefusal
+from mqdelay.backends.rabbitmq.forwarder import Forwarder
 from mqdelay.backends.rabbitmq.link import Link
+from mqdelay.backends.rabbitmq.passing import resent
 from mqdelay.backends.rabbitmq.publisher import Publisher
 from mqdelay.backends.rabbitmq.reader import Received, read_through
 from mqdelay.backends.rabbitmq.routing import Router
@@ -34,12 +36,18 @@ class Sweeper:
         self._router = router
         self._topology = router.topology
         self._watched: dict[StandingReader, Inbox] = {}
+        self._kept: dict[Part, None] = {}
         self._mended: set[str] = set()
         self._woken = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
     def start(self) -> None:
         self._task = self._task or spawn(self._keep_sweeping(), "sweeper")
+
+    def keep(self, *parts: Part) -> None:
+        """Start, and mend these too: a message that finds one of them missing is not parked."""
+        self._kept.update(dict.fromkeys(parts))
+        self.start()
 
     def watch(self, reader: StandingReader, inbox: Inbox) -> None:
         self._watched[reader] = inbox
@@ -96,7 +104,8 @@ class Sweeper:
         try:
             if not isinstance(to, str) or (TO_HEADER in headers and wire.DUE_HEADER not in headers):
                 raise wire.Unreadable("it does not say where and when it is due")
-            due_ms, properties = wire.due_time(headers, 0), wire.fresh(received.properties)
+            due_ms, properties = wire.due_time(headers, 0), received.properties
+            properties = resent(properties, due_ms) if Forwarder.parse(to) else wire.fresh(properties)
             parts = list(self._router.parts_named_in(headers))
             if to == TO_TOPICS:
                 parts.append(self._topology.unclaimed(check_name("topic", received.routing_key)))
@@ -111,7 +120,7 @@ class Sweeper:
         return sent
 
     async def _mend_own(self) -> None:
-        await self._mend([*self._router.base, *map(self._topology.inbox, self._inboxes())])
+        await self._mend([*self._router.base, *self._kept, *map(self._topology.inbox, self._inboxes())])
 
     async def _mend(self, parts: list[Part]) -> None:
         for part in parts:

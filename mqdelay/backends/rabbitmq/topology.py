@@ -11,7 +11,7 @@ from mqdelay._limits import DAY_MS
 from mqdelay.backends.ledger import HORIZON_MS
 from mqdelay.backends.seam import Inbox
 
-Arguments: TypeAlias = Mapping[str, str | int]
+Arguments: TypeAlias = Mapping[str, str | int | None]
 
 TO_HEADER = "mqdelay-to"
 TO_TOPICS = "topics"
@@ -25,6 +25,10 @@ class Exchange:
     name: str
     type: str
     arguments: Arguments = field(default_factory=dict)
+
+
+class SourceExchange(Exchange):
+    """A user's, created if it is missing. Any type will do that can route everything to one binding."""
 
 
 @dataclass(frozen=True, slots=True)

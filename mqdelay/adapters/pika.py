@@ -1,0 +1,185 @@
+"""Delayed publishing for a program that uses pika's `Connection` or `BlockingConnection`."""
+
+import queue
+import threading
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext, suppress
+from datetime import datetime
+from typing import Any
+
+from pika import BasicProperties, BlockingConnection, Connection, exceptions
+from pika.adapters.blocking_connection import BlockingChannel
+from pika.adapters.thread_safe_connection import Channel
+from pika.spec import Basic
+
+from mqdelay._durations import Duration, to_timeout
+from mqdelay._errors import InvalidArgument
+from mqdelay._outgoing import Receipt
+from mqdelay.adapters._courier import Disconnected, Job, Letter, courier_of
+from mqdelay.backends.rabbitmq.connection import BrokerRefusal
+from mqdelay.backends.rabbitmq.forwarder import Forwarder
+
+__all__ = ["publish_later"]
+
+
+def publish_later(
+    channel: Channel | BlockingChannel,
+    exchange: str,
+    routing_key: str,
+    body: bytes | str,
+    properties: BasicProperties | None = None,
+    *,
+    delay: Duration | None = None,
+    at: datetime | None = None,
+    unroutable: str = "keep",
+    namespace: str = "mqdelay",
+    timeout: Duration = "10s",
+) -> Receipt:
+    """`channel.basic_publish(...)`, after `delay` or `at` a time. Returns once it is stored."""
+    if not isinstance(channel, Channel | BlockingChannel):
+        raise InvalidArgument(
+            "publish_later takes a channel of a pika Connection or BlockingConnection; "
+            "beside pika's callback-style connections, use an mqdelay client with ?exchange="
+        )
+    if not isinstance(exchange, str) or not isinstance(body, bytes | str):
+        raise InvalidArgument("publish_later takes the exchange's name, and a body of bytes or text")
+    data = body.encode() if isinstance(body, str) else body
+    letter = Letter(routing_key, data, properties or BasicProperties())
+    job = Job.check(Forwarder.shared(exchange, unroutable), letter, delay, at, namespace)
+    # The thread-safe channel has no public way to its connection.
+    connection = channel.connection if isinstance(channel, BlockingChannel) else channel._wrapper
+    delivering = courier_of(connection, lambda: _Driver(connection)).deliver(job, to_timeout(timeout))
+    try:
+        delivering.send(None)  # This driver blocks rather than suspends, so one step is all of it.
+    except StopIteration as done:
+        receipt: Receipt = done.value
+    return receipt
+
+
+class _Driver:
+    def __init__(self, connection: Connection | BlockingConnection) -> None:
+        self._connection = connection
+        self._lock = threading.Lock()
+        self._deadline = 0.0
+
+    def time_left(self) -> float:
+        if (left := self._deadline - time.monotonic()) <= 0:
+            raise TimeoutError
+        return left
+
+    async def channel(self) -> "_Line":
+        with _translated():
+            if isinstance(self._connection, BlockingConnection):
+                return _Line(self._connection.channel())
+            return _ThreadSafeLine(self._connection.channel(self.time_left()), self)
+
+    @asynccontextmanager
+    async def within(self, seconds: float) -> AsyncIterator[None]:
+        deadline = time.monotonic() + seconds
+        if not self._lock.acquire(timeout=seconds):
+            raise TimeoutError
+        try:
+            self._deadline = deadline
+            yield
+        finally:
+            self._lock.release()
+
+    def alone(self) -> AbstractAsyncContextManager[object]:
+        return nullcontext()  # `within` has seen to it.
+
+    async def pause(self, seconds: float) -> None:
+        time.sleep(min(seconds, self.time_left()))
+
+
+class _Line:
+    """A blocking channel, whose calls pika gives no deadline."""
+
+    def __init__(self, channel: Any) -> None:
+        self._channel = channel
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._channel.is_open)
+
+    def _call(self, method: str, **arguments: Any) -> Any:
+        with _translated():
+            return getattr(self._channel, method)(**arguments)
+
+    async def request(self, method: str, **arguments: Any) -> Any:
+        return self._call(method, **arguments).method
+
+    async def confirm(self) -> None:
+        self._call("confirm_delivery")
+
+    async def publish(self, exchange: str, letter: Letter) -> bool:
+        with _translated(), suppress(exceptions.NackError):
+            self._channel.basic_publish(exchange, *letter)
+            return True
+        return False
+
+    async def get(self, queue: str) -> tuple[int, Letter] | None:
+        method, properties, body = self._call("basic_get", queue=queue)
+        return (method.delivery_tag, Letter(method.routing_key, body, properties)) if method else None
+
+    async def ack(self, tag: int) -> None:
+        with _translated():
+            self._channel.basic_ack(tag)
+
+    async def release(self) -> None:
+        if self.is_open:
+            with suppress(exceptions.AMQPError):
+                self._channel.close()
+
+
+class _ThreadSafeLine(_Line):
+    def __init__(self, channel: Channel, driver: _Driver) -> None:
+        super().__init__(channel)
+        self._driver = driver
+        self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._abandoned = False
+
+    @property
+    def is_open(self) -> bool:
+        return super().is_open and not self._abandoned
+
+    def _call(self, method: str, **arguments: Any) -> Any:
+        return super()._call(method, **arguments, timeout=self._driver.time_left())
+
+    async def confirm(self) -> None:
+        def report_close() -> None:  # Nor has it a public way to hear that the broker closed it.
+            self._channel._channel.add_on_close_callback(lambda _, reason: self._answers.put(reason))
+
+        with _translated():
+            self._channel._wrapper.add_callback_threadsafe(report_close)
+        self._call("confirm_delivery", ack_nack_callback=self._answers.put)
+
+    async def publish(self, exchange: str, letter: Letter) -> bool:
+        with _translated():
+            seconds = self._driver.time_left()
+            self._abandoned = True  # Until it is answered: a late confirm must not pass for the next one's.
+            self._channel.basic_publish(exchange, *letter)
+            try:
+                answer = self._answers.get(timeout=seconds)
+            except queue.Empty:
+                await self.release()
+                raise TimeoutError from None
+            if isinstance(answer, BaseException):
+                raise answer
+        self._abandoned = False
+        return isinstance(answer.method, Basic.Ack)
+
+    async def release(self) -> None:
+        if self._channel.is_open:
+            with suppress(exceptions.AMQPError):
+                self._channel.close(timeout=1)
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except exceptions.ChannelClosedByBroker as refusal:
+        raise BrokerRefusal(refusal.reply_code, refusal.reply_text) from None
+    except exceptions.AMQPError as error:
+        raise Disconnected(f"the connection was lost: {error!r}") from None

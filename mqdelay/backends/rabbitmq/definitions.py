@@ -1,0 +1,36 @@
+"""Parts as a RabbitMQ definitions file."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from mqdelay.backends.rabbitmq.topology import Binding, Exchange, Part, Queue, UsersExchange
+
+
+def definitions(parts: Iterable[Part], vhost: str) -> str:
+    """It has no entry for the virtual host, since importing one would reset that host's settings."""
+    sections: dict[str, list[dict[str, Any]]] = {"exchanges": [], "queues": [], "bindings": []}
+    for part in parts:
+        for declaration in part.declarations:
+            if not isinstance(declaration, UsersExchange):
+                section, fields = _entry(declaration)
+                entry = {**fields, "vhost": vhost, "arguments": dict(declaration.arguments)}
+                if entry not in sections[section]:
+                    sections[section].append(entry)
+    return json.dumps(sections, indent=2)
+
+
+def _entry(declaration: Exchange | Queue | Binding) -> tuple[str, dict[str, Any]]:
+    lasting = {"durable": True, "auto_delete": False}
+    match declaration:
+        case Exchange(name, kind):
+            return "exchanges", {"name": name, "type": kind, **lasting, "internal": False}
+        case Queue(name):
+            return "queues", {"name": name, **lasting}
+        case Binding(source, destination, routing_key):
+            return "bindings", {
+                "source": source,
+                "destination": destination.name,
+                "destination_type": "queue" if isinstance(destination, Queue) else "exchange",
+                "routing_key": routing_key,
+            }

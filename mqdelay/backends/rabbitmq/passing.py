@@ -1,0 +1,48 @@
+"""The properties of a message that is only passing through, on its way to a user's exchange."""
+
+import copy
+import math
+import re
+from typing import Any
+
+from pika import BasicProperties
+
+from mqdelay._limits import steers_delivery
+from mqdelay.backends.rabbitmq import wire
+
+DELAY_HEADER = "x-delay"
+# On RabbitMQ 4.0 a higher one jumps a rung's queue, and the rest of the rung waits behind it.
+MAX_PRIORITY = 4
+
+_INTEGER = re.compile(r"([+-]?)0*([0-9]+)")
+
+
+def read_delay(value: object) -> int | None:
+    """Milliseconds, as the plugin reads them. None for what it would pass on at once, unread."""
+    if isinstance(value, str) and (number := _INTEGER.fullmatch(value)):
+        return int(number[1] + number[2][:20])  # Twenty digits are already far past any limit.
+    if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
+        return int(value)
+    return None
+
+
+def passing(properties: BasicProperties, due_ms: int) -> BasicProperties:
+    """A copy without the traces of any earlier trip. Raises `Unreadable` if it cannot be published."""
+    result = copy.copy(properties)
+    headers: dict[Any, Any] = properties.headers or {}
+    kept = {name: value for name, value in headers.items() if not _is_trace(name)}
+    result.headers = {**wire.check_resendable(kept), wire.DUE_HEADER: due_ms}
+    result.delivery_mode = wire.PERSISTENT
+    result.expiration = None  # It would cut the wait short.
+    return result
+
+
+def resent(properties: BasicProperties, due_ms: int) -> BasicProperties:
+    """The same, for a message that someone else published."""
+    result = passing(properties, due_ms)
+    result.user_id = None  # The broker accepts only the name of the user who is publishing.
+    return result
+
+
+def _is_trace(name: str | bytes) -> bool:
+    return isinstance(name, str) and name not in ("CC", DELAY_HEADER) and steers_delivery(name)

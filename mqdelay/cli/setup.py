@@ -1,0 +1,90 @@
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Protocol, runtime_checkable
+
+import typer
+
+from mqdelay._client import Client
+from mqdelay._errors import InvalidArgument, Unsupported
+from mqdelay._limits import check_name
+from mqdelay.backends.seam import Inbox
+from mqdelay.cli import bridge, common
+
+if TYPE_CHECKING:
+    from mqdelay.backends.rabbitmq.topology import Part
+
+
+@runtime_checkable
+class SetsUp(Protocol):
+    """A backend whose clients need more beforehand than their inboxes."""
+
+    def setup_script(self, inboxes: Sequence[Inbox], topics: Sequence[str]) -> str:
+        """What `set_up` would create, for the server's own tools. Does no I/O."""
+
+    async def set_up(self, inboxes: Sequence[Inbox], topics: Sequence[str]) -> None: ...
+
+
+def setup(
+    references: Annotated[
+        list[str] | None, typer.Argument(metavar="[MODULE:WORKER]...", help="Such as app:worker.")
+    ] = None,
+    topic: Annotated[
+        list[str] | None, typer.Option(help="A topic that those workers do not handle. May be repeated.")
+    ] = None,
+    target: Annotated[
+        str | None, typer.Option("--to", metavar="EXCHANGE", help="Where an adapter or a bridge delivers.")
+    ] = None,
+    source: Annotated[
+        str | None, typer.Option("--from", metavar="EXCHANGE", help="With --to: where a bridge reads.")
+    ] = None,
+    unroutable: bridge.Unroutable = "keep",
+    only_print: Annotated[
+        bool, typer.Option("--print", help="Change nothing; print it for the server's own tools.")
+    ] = False,
+    url: common.Url = None,
+    timeout: common.Timeout = "10s",
+) -> None:
+    """Create beforehand all that clients and workers need, so that they need no right to."""
+    if target is None and (source is not None or unroutable != "keep"):
+        raise InvalidArgument("--from and --unroutable need --to")
+    workers = [common.load_worker(reference) for reference in references or []]
+    inboxes = list(dict.fromkeys(Inbox(worker.group, name) for worker in workers for name in worker.topics))
+    topics = [check_name("topic", name) for name in topic or []]
+    client = common.server_client(url, timeout)
+    backend = client._backend
+    more = [] if target is None else _forwarding_parts(client, source, target, unroutable)
+
+    if only_print:
+        if not isinstance(backend, SetsUp):
+            raise Unsupported(f"{client._address.scheme}:// has nothing to print: leave out --print")
+        if more:
+            typer.echo(bridge.plain_rabbitmq(client).setup_script(inboxes, topics, more))
+        else:
+            typer.echo(backend.setup_script(inboxes, topics))
+        return
+
+    async def create() -> None:
+        try:
+            if more:
+                await bridge.plain_rabbitmq(client).set_up(inboxes, topics, more)
+            elif isinstance(backend, SetsUp):
+                await backend.set_up(inboxes, topics)
+            else:
+                await backend.declare(inboxes)
+        finally:
+            await client.close()
+
+    common.run_async(create())
+    typer.echo(f"{common.printable(str(client._address))} is set up")
+    for inbox in inboxes:
+        typer.echo(f"Group {inbox.group} gets {inbox.topic} from now on")
+
+
+def _forwarding_parts(client: Client, source: str | None, target: str, unroutable: str) -> "list[Part]":
+    from mqdelay.backends.rabbitmq.bridge_topology import BridgeTopology
+    from mqdelay.backends.rabbitmq.forwarder import Forwarder
+
+    topology, forwarder = bridge.plain_rabbitmq(client).router.topology, Forwarder.shared(target, unroutable)
+    if source is None:
+        return [forwarder.part(topology)]
+    way = BridgeTopology(topology, source, forwarder)
+    return [*way.parts, way.clock]
