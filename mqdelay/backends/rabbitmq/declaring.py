@@ -1,7 +1,9 @@
 """Declaring parts on a connection, or checking that they exist where the user may not declare."""
 
 import re
+import zlib
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, Protocol
 
 from mqdelay._errors import ConfigurationError, Unavailable
@@ -43,6 +45,41 @@ class Declarer:
             self.declared.add(part.name)
 
     async def _declare(self, part: Part) -> None:
+        queues = [queue for queue in part.declarations if isinstance(queue, Queue)]
+        missing = [queue for queue in queues if await self._is_missing(queue)]
+        await self._create_or_check(part)
+        if missing:
+            await self._make_recoverable(missing[-1])
+
+    async def _is_missing(self, queue: Queue) -> bool:
+        if repr(queue) in self._forbidden:
+            return False
+        channel = await self._connection.channel()
+        try:
+            await channel.request("queue_declare", queue=queue.name, passive=True)
+        except BrokerRefusal as refusal:
+            return "no queue" in str(refusal)
+        finally:
+            await channel.release()
+        return False
+
+    async def _make_recoverable(self, queue: Queue) -> None:
+        """Have the broker write down a new quorum queue before anything is entrusted to it.
+
+        RabbitMQ keeps the newest queue's name in a write cache for up to a second, and a kill meanwhile
+        loses the queue's confirmed messages. Creating another quorum queue flushes that cache.
+        """
+        name = f"{queue.name.partition('.')[0]}.scratch.{zlib.crc32(queue.name.encode()):08x}"
+        arguments = {"x-queue-type": "quorum", "x-quorum-initial-group-size": 1, "x-expires": 60_000}
+        channel = await self._connection.channel()
+        try:
+            with suppress(BrokerRefusal):  # Another client is doing the same, or this user may not.
+                await channel.request("queue_declare", queue=name, durable=True, arguments=arguments)
+                await channel.request("queue_delete", queue=name)
+        finally:
+            await channel.release()
+
+    async def _create_or_check(self, part: Part) -> None:
         # A channel of its own, because a refusal closes it.
         channel = await self._connection.channel()
         try:

@@ -1,0 +1,113 @@
+"""What an operator can do to the topology, and how it mends."""
+
+import asyncio
+
+import pytest
+
+from mqdelay import Outgoing, Refused
+from tests.rabbitmq.support import depth, outsider, set_policy
+from tests.support import declare, eventually
+from tests.targets.rabbitmq import LADDERS
+
+pytestmark = pytest.mark.targets(*LADDERS)
+
+
+async def test_a_deleted_rung_is_declared_again_and_its_messages_are_not_early(site, mq):
+    await mq.publish("other", "declares the rung", delay="2s")
+    await mq.publish("other", "in case the first went round it", delay="2s")
+    async with outsider(site) as channel:
+        await channel.queue_delete("mqdelay.wait.2s")
+    await mq.publish("order", "parked", delay="2s")
+    assert await depth(site, "mqdelay.parked") >= 1
+
+    seen = await site.record()
+    assert await seen.wait_for(1) == ["parked"]
+    assert await depth(site, "mqdelay.wait.2s") == 0
+
+
+@pytest.mark.parametrize("exchange", ["level.100ms", "due", "topics"])
+async def test_a_deleted_exchange_is_declared_again(site, mq, exchange):
+    seen = await site.record()
+    await mq.publish("order", "before", delay="100ms")
+    await seen.wait_for(1)
+    async with outsider(site) as channel:
+        await channel.exchange_delete(f"mqdelay.{exchange}")
+    await mq.publish("order", "after", delay="100ms")
+    assert await seen.wait_for(2) == ["before", "after"]
+
+
+async def test_a_deleted_queue_is_declared_again_by_its_worker(site, mq, caplog):
+    seen = await site.record()
+    async with outsider(site) as channel:
+        await channel.queue_delete("mqdelay.ready.a:order")
+    await mq.publish("order", "after", delay="50ms")
+    assert await seen.wait_for(1) == ["after"]
+    assert "Cannot read mqdelay.ready.a:order" in caplog.text
+
+
+async def test_one_topics_missing_queue_holds_up_no_other_and_loses_nothing(site, mq):
+    await declare(mq, "a", "order")
+    async with outsider(site) as channel:
+        await channel.queue_delete("mqdelay.ready.a:order")
+    await mq.publish_many(Outgoing("order", n, delay="1s") for n in range(2000))
+    other = await site.record("b", ["other"])
+    await mq.publish_many(Outgoing("other", n, delay="1s") for n in range(10))
+    await other.wait_for(10)
+
+    async def all_are_counted():
+        return await depth(site, "mqdelay.unclaimed.order") == 2000
+
+    await eventually(all_are_counted)
+    assert sorted(await (await site.record()).wait_for(2000)) == list(range(2000))
+
+
+async def test_a_topic_with_no_group_is_moved_out_of_parked_once(site, mq):
+    await mq.publish_many(Outgoing("other", n) for n in range(500))
+    await site.record()
+
+    async def moved():
+        return (
+            await depth(site, "mqdelay.parked") == 0 and await depth(site, "mqdelay.unclaimed.other") == 500
+        )
+
+    await eventually(moved)
+    assert len(await (await site.record("b", ["other"])).wait_for(500)) == 500
+
+
+async def test_a_policy_that_releases_early_makes_no_handler_early(site, server, mq):
+    set_policy(server, site, r"\.wait\.", {"message-ttl": 1000})
+    seen = await site.record(retry=[])
+    await mq.publish("order", "patient", delay="4s")
+    assert await seen.wait_for(1) == ["patient"]
+
+
+async def test_a_full_rung_is_reported_as_a_refusal(site, server):
+    set_policy(server, site, r"\.wait\.", {"max-length": 1})
+    mq = await site.client(timeout="3s")
+    with pytest.raises(Refused, match="policy"):
+        for _ in range(100):
+            await mq.publish("order", 1, delay="1h")
+
+
+async def test_workers_hold_nothing_that_is_waiting(site, mq):
+    seen = await site.record()
+    await mq.publish_many(Outgoing("order", n, delay="90d") for n in range(5000))
+    assert await seen.up_to_now(mq, "1s") == []
+
+    async def all_wait_in_the_broker():
+        depths = [
+            await depth(site, f"mqdelay.wait.{wait}")
+            for wait in ("90d", "80d", "9d", "18h", "5h", "50m", "9m", "50s")
+        ]
+        return sum(filter(None, depths)) == 5000
+
+    await eventually(all_wait_in_the_broker)
+
+
+@pytest.mark.timeout(400)
+async def test_a_kill_straight_after_a_rungs_first_use_loses_nothing(site, server, mq):
+    await declare(mq)
+    await mq.publish("order", "first of its rung", delay="7s")
+    server.kill()
+    await asyncio.to_thread(server.start_again)
+    assert await (await site.record()).wait_for(1, 240) == ["first of its rung"]
