@@ -44,7 +44,8 @@ def to_ms(duration: Duration) -> int:
     elif isinstance(duration, timedelta):
         if duration < timedelta(0):
             raise InvalidArgument("a duration cannot be negative: for a time that may have passed, use at=")
-        ms = -(-duration // timedelta(milliseconds=1))
+        whole_ms, rest = divmod(duration, timedelta(milliseconds=1))
+        ms = whole_ms + bool(rest)
     elif isinstance(duration, int | float):
         raise InvalidArgument(f"a bare number is not a duration, since it has no unit: {_EXAMPLES}")
     else:

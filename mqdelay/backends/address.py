@@ -26,7 +26,8 @@ class Address:
             raise ConfigurationError(_MALFORMED) from None
         options = [option.partition("=") for option in parts.query.split("&") if option]
         # An unescaped '/' or '?' in a password moves the '@' out of the host part.
-        if (parts.netloc and "@" in parts.path) or any("@" in name for name, _, _ in options):
+        strays = [parts.path, *(name + ("" if "://" in value else value) for name, _, value in options)]
+        if parts.netloc and any("@" in stray for stray in (strays[:1] if credentials else strays)):
             raise ConfigurationError(_MALFORMED)
 
         user, has_password, password = credentials.partition(":")

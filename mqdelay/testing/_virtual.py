@@ -97,7 +97,7 @@ class VirtualClient(Client):
             store.promote()
             await self._stepped.run_what_is_due()
             for run in runs[checked:]:
-                if isinstance(run.error, AssertionError) or not isinstance(run.error, Exception | None):
+                if run.error and _is_test_verdict(run.error):
                     raise run.error
             wake_ms = store.timers.next_wake_ms()
             if wake_ms is None or wake_ms > target_ms:
@@ -165,3 +165,10 @@ class BlockingVirtualClient(BlockingCalls):
             self._call(lambda client: client.close())
         finally:
             self._thread.stop()
+
+
+def _is_test_verdict(error: BaseException) -> bool:
+    """A failed `assert`, or what `pytest.fail` raises so that no `except Exception` can swallow it."""
+    return isinstance(error, AssertionError) or not isinstance(
+        error, Exception | SystemExit | asyncio.CancelledError
+    )

@@ -1,0 +1,115 @@
+"""Credentials, TLS, fail-over, alarms, heartbeats and forks."""
+
+import asyncio
+import os
+import time
+from urllib.parse import urlsplit
+
+import pytest
+
+from mqdelay import BlockingClient, Client, ConfigurationError, NotSent, PublishError, Worker
+from tests.servers import Proxy, RabbitMQ
+from tests.support import Recorder, eventually
+from tests.targets import with_options
+from tests.targets.rabbitmq import LADDERS
+
+on_one_broker = pytest.mark.targets("rabbitmq-4.3")
+
+
+@pytest.mark.targets(*LADDERS)
+async def test_wrong_credentials_or_vhost_are_not_retried(site, caplog):
+    for url, cause in [
+        (site.url.replace(":guest@", ":s3cret@"), "ACCESS_REFUSED"),
+        (site.url + "x", "vhost"),
+    ]:
+        with pytest.raises(ConfigurationError, match=cause) as failure:
+            async with Client(url, timeout="1h"):
+                pass
+        with BlockingClient(url, timeout="1h") as mq, pytest.raises(NotSent, match=cause):
+            mq.publish("order", 1)
+        assert "s3cret" not in str(failure.value) + caplog.text
+
+
+async def test_tls_verifies_the_authority_and_the_host(own_server, no_leaked_tasks):
+    broker, seen = own_server(RabbitMQ(tls=True, management=False)), Recorder()
+    trusting = with_options(broker.tls_url, cacertfile=broker.ca_file)
+    async with Client(trusting) as mq, seen.worker.running(mq):
+        await mq.publish("order", "secret", delay="10ms")
+        assert await seen.wait_for(1) == ["secret"]
+
+    for url in [broker.tls_url, trusting.replace("localhost", "127.0.0.1")]:
+        with pytest.raises(ConfigurationError, match="certificate verify failed"):
+            async with Client(url):
+                pass
+
+
+@on_one_broker
+@pytest.mark.parametrize("fault", ["refuse", "stall"])
+async def test_clients_fail_over_to_the_next_host(site, fault):
+    first, second = site.enter_context(Proxy(site.url)), site.enter_context(Proxy(site.url))
+    hosts = ",".join(f"127.0.0.1:{urlsplit(proxy.url).port}" for proxy in (first, second))
+    url = f"amqp://guest:guest@{hosts}{urlsplit(site.url).path}?heartbeat=2"
+    seen, mq = await site.record(url=url), await site.client(url)
+    await mq.publish("order", "before")
+    await seen.wait_for(1)
+
+    getattr(first, fault)()
+    await mq.publish("order", "after")
+    await eventually(lambda: "after" in seen.bodies)
+    async with Client(url) as newcomer:
+        await newcomer.publish("other", 1)
+    first.refuse()
+
+
+@on_one_broker
+async def test_an_alarm_fails_publishes_with_its_reason_while_workers_go_on(site, server):
+    mq = await site.client(timeout="2s")
+    seen = await site.record()
+    await mq.publish("order", "before", delay="3s")
+    await asyncio.to_thread(server.ctl, "set_vm_memory_high_watermark", "0.0001")
+    try:
+        with pytest.raises(PublishError, match="blocking publishers: low on memory"):
+            for _ in range(1000):
+                await mq.publish("other", 1)
+        with pytest.raises(NotSent, match="low on memory"):
+            await mq.publish("order", "never")
+        await seen.wait_for(1)
+    finally:
+        await asyncio.to_thread(server.ctl, "set_vm_memory_high_watermark", "0.6")
+    assert await seen.up_to_now(await site.client()) == ["before"]
+
+
+@on_one_broker
+async def test_a_slow_handler_and_an_idle_client_outlast_the_heartbeat(site):
+    url, runs = with_options(site.url, heartbeat=2), []
+
+    def slow(message):
+        runs.append(message.id)
+        time.sleep(8)
+
+    for _ in range(3):
+        worker = Worker("a")
+        worker.on("order")(slow)
+        await site.run(worker, url)
+    with BlockingClient(url) as mq:
+        receipt = await asyncio.to_thread(mq.publish, "order", 1)
+        await asyncio.sleep(9)
+        await asyncio.to_thread(mq.publish, "other", 2)
+    assert runs == [receipt.id]
+
+
+@on_one_broker
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+async def test_a_blocking_client_works_on_both_sides_of_a_fork(site):
+    with BlockingClient(site.url) as mq:
+        mq.publish("order", "before")
+        if (child := os.fork()) == 0:
+            try:
+                mq.publish("order", "child")
+                mq.close()
+                os._exit(0)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+        mq.publish("order", "after")
+    assert sorted(await (await site.record()).wait_for(3)) == ["after", "before", "child"]

@@ -1,0 +1,93 @@
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+from datetime import UTC, datetime, timedelta, timezone
+
+import pytest
+
+from tests.servers import Proxy
+from tests.support import ROOT, eventually
+
+
+def mqdelay(*arguments, stdin=b"", url=""):
+    command = [sys.executable, "-m", "mqdelay", *arguments]
+    return subprocess.run(
+        command, input=stdin, capture_output=True, cwd=ROOT, env=os.environ | {"MQDELAY_URL": url}
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["publish", "order", "{}"], "--url"),
+        (["publish", "order", "{order: 7}"], "quote it for the shell"),
+        (["publish", "order", "{}", "--at", "2030-01-31 09:00"], "no time zone"),
+        (["publish", "order", "{}", "--at", "01/02/2030"], "write it as"),
+        (["publish", "order", "{}", "--url", "memory://"], "inside one process"),
+        (["run", "app"], "app:worker"),
+        (["run", "nowhere\x1b[31m:worker"], "no module"),
+        (["run", "tests/apps/journal.py:wrker"], "try tests.apps.journal:worker"),
+    ],
+)
+def test_a_mistake_gets_one_line_that_names_it(arguments, cause):
+    result = mqdelay(*arguments)
+    [line] = result.stderr.decode().splitlines()
+    assert result.returncode and cause in line and line.isprintable()
+
+
+@pytest.mark.targets("rabbitmq-4.3")
+async def test_publish_and_cancel(site, mq):
+    at = (datetime.now(UTC) + timedelta(seconds=4)).replace(microsecond=0)
+    local = at.astimezone(timezone(timedelta(hours=5, minutes=30))).isoformat(" ")
+    results = [
+        mqdelay(
+            "publish",
+            "order",
+            "-",
+            "--at",
+            local,
+            "--header",
+            "a=b=c",
+            stdin='\ufeff"é"\r\n'.encode(),
+            url=site.url,
+        ),
+        mqdelay("publish", "order", '"paid"', "--key", "7", "--url", site.url),
+        mqdelay("cancel", "order", "--key", "7", url=site.url),
+    ]
+    assert [result.returncode for result in results] == [0, 0, 0]
+
+    seen = await site.record()
+    await seen.wait_for(1)
+    assert await seen.up_to_now(mq) == ["é"]
+    message = seen.messages[0]
+    assert results[0].stdout.decode().startswith(f"{message.id} due ")
+    assert message.headers == {"a": "b=c"}
+    assert message.due_at >= at
+
+
+@pytest.mark.targets("rabbitmq-4.3")
+async def test_run_waits_for_its_server_and_does_not_wait_for_a_stuck_thread(site, mq):
+    proxy = site.enter_context(Proxy(site.url))
+    proxy.refuse()
+    worker = site.process(
+        "run", "tests.apps.journal:plain_worker", "--grace", "0s", "--timeout", "1s", url=proxy.url
+    )
+    await mq.publish("order", {"sleep": 600})
+    await asyncio.sleep(3)
+    proxy.heal()
+    await eventually(lambda: site.journal("start"))
+
+    worker.send_signal(signal.SIGINT)
+    assert await asyncio.to_thread(worker.wait, 60) == 0
+    assert await (await site.record()).wait_for(1) == [{"sleep": 600}]
+
+
+@pytest.mark.targets("sqlite", "rabbitmq-4.3")
+async def test_the_demo_tells_its_story(site, target):
+    environment = os.environ | {"MQDELAY_URL": "" if target.name == "sqlite" else site.url}
+    story = subprocess.check_output(
+        [sys.executable, "examples/demo.py"], cwd=ROOT, env=environment, text=True
+    )
+    assert story.endswith("order 7: paid, order 8: expired\n")
