@@ -12,6 +12,7 @@ from mqdelay._client import Client
 from mqdelay._durations import to_ms
 from mqdelay._worker import Worker
 from mqdelay.cli import common
+from mqdelay.cli.listen import Listen, listening, metrics_hooks
 
 _log = logging.getLogger("mqdelay")
 
@@ -20,6 +21,7 @@ def run(
     references: Annotated[list[str], typer.Argument(metavar="MODULE:WORKER...", help="Such as app:worker.")],
     url: common.Url = None,
     grace: Annotated[str, typer.Option(metavar="DURATION", help="How long handlers get to finish.")] = "20s",
+    listen: Listen = None,
     timeout: common.Timeout = "10s",
     log_level: Annotated[str, typer.Option(metavar="LEVEL", help="debug, info, warning or error.")] = "info",
 ) -> None:
@@ -28,12 +30,13 @@ def run(
     workers = [common.load_worker(reference) for reference in references]
     common.log_to_stderr(log_level)
     # What a handler publishes is seen by its worker's hooks too.
-    hooks = dict.fromkeys(hook for worker in workers for hook in worker.hooks)
-    common.run_async(_serve(Client(common.require_url(url), timeout=timeout, hooks=hooks), workers, grace))
+    hooks = [*(hook for worker in workers for hook in worker.hooks), *metrics_hooks(listen, *workers)]
+    client = Client(common.require_url(url), timeout=timeout, hooks=dict.fromkeys(hooks))
+    common.run_async(_serve(client, workers, grace, listen))
     _abandon_stuck_handlers()
 
 
-async def _serve(client: Client, workers: Sequence[Worker], grace: str) -> None:
+async def _serve(client: Client, workers: Sequence[Worker], grace: str, listen: str | None) -> None:
     stop = common.stop_signal()
 
     async def serve(worker: Worker) -> None:
@@ -45,10 +48,11 @@ async def _serve(client: Client, workers: Sequence[Worker], grace: str) -> None:
             stop.set()
 
     try:
-        if await common.wait_for_server(client, stop):
-            for outcome in await asyncio.gather(*map(serve, workers), return_exceptions=True):
-                if outcome:
-                    raise outcome
+        async with listening(listen, lambda: all(worker.healthy for worker in workers)):
+            if await common.wait_for_server(client, stop):
+                for outcome in await asyncio.gather(*map(serve, workers), return_exceptions=True):
+                    if outcome:
+                        raise outcome
     finally:
         await client.close()
 

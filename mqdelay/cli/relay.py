@@ -1,0 +1,49 @@
+from typing import Annotated
+
+import typer
+
+from mqdelay._errors import InvalidArgument
+from mqdelay.cli import common
+from mqdelay.cli.listen import Listen, listening, metrics_hooks
+
+
+def relay(
+    source: Annotated[
+        str,
+        typer.Option(
+            "--from",
+            metavar="SQL_URL",
+            envvar="MQDELAY_OUTBOX_URL",
+            help="The postgresql:// or sqlite:// database with the outbox.",
+        ),
+    ],
+    target: Annotated[
+        str | None,
+        typer.Option("--to", metavar="URL", envvar="MQDELAY_URL", help="The backend."),
+    ] = None,
+    listen: Listen = None,
+    timeout: common.Timeout = "10s",
+    log_level: Annotated[str, typer.Option(metavar="LEVEL", help="debug, info, warning or error.")] = "info",
+) -> None:
+    """Forward a database's outbox until SIGTERM or Ctrl-C."""
+    from mqdelay.outbox import Relay
+
+    if not target:
+        raise InvalidArgument(
+            "no URL to forward to: pass --to, such as --to amqp://localhost, or set MQDELAY_URL"
+        )
+    common.log_to_stderr(log_level)
+    relay, client = Relay(source, timeout=timeout), common.server_client(target, timeout)
+    client._hooks = tuple(metrics_hooks(listen))
+
+    async def serve() -> None:
+        stop = common.stop_signal()
+        try:
+            async with listening(listen, lambda: relay.healthy):
+                if await common.wait_for_server(client, stop):
+                    async with relay.running(client):
+                        await stop.wait()
+        finally:
+            await client.close()
+
+    common.run_async(serve())

@@ -1,0 +1,96 @@
+import sqlite3
+import time
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from mqdelay._clock import Clock, to_datetime
+from mqdelay._durations import Duration
+from mqdelay._errors import InvalidArgument
+from mqdelay._limits import HeaderValue, check_label
+from mqdelay._outgoing import Outgoing, Receipt, receipt_for, seal
+from mqdelay._topic import Topic, as_topic
+from mqdelay.backends.seam import Envelope
+from mqdelay.hooks import Hook, Publication, _observed
+from mqdelay.outbox._table import Operation, Table
+from mqdelay.outbox._writers import writer_for
+
+if TYPE_CHECKING:
+    import psycopg
+
+T = TypeVar("T")
+
+
+class Outbox:
+    """A client's methods, as writes in your transaction. A `Relay` sends them once you commit.
+
+    It is cheap to make, and never commits or rolls back. The database's own errors pass through.
+    """
+
+    def __init__(
+        self,
+        connection: "sqlite3.Connection | psycopg.Connection[Any]",
+        *,
+        namespace: str = "mqdelay",
+        hooks: Iterable[Hook] = (),
+        clock: Callable[[], int] = time.time_ns,
+    ) -> None:
+        self._writer = writer_for(connection, Table(namespace))
+        self._hooks = tuple(hooks)
+        self._clock = Clock(clock)
+
+    def publish(
+        self,
+        topic: Topic[T] | str,
+        body: T,
+        *,
+        delay: Duration | None = None,
+        at: datetime | None = None,
+        key: str | None = None,
+        headers: Mapping[str, HeaderValue] | None = None,
+        id: str | None = None,
+    ) -> Receipt:
+        """See `Client.publish`. A delay counts from this call, not from the commit."""
+        message = Outgoing(topic, body, delay=delay, at=at, key=key, headers=headers, id=id)
+        return self._write([seal(message, self._clock)])[0]
+
+    def publish_many(self, messages: Iterable[Outgoing[Any]]) -> list[Receipt]:
+        """See `Client.publish_many`. One bad argument writes nothing."""
+        envelopes = []
+        for index, message in enumerate(messages):
+            try:
+                if not isinstance(message, Outgoing):
+                    raise InvalidArgument(f"expected an Outgoing, not a {type(message).__name__}")
+                envelopes.append(seal(message, self._clock))
+            except InvalidArgument as error:
+                raise InvalidArgument(f"messages[{index}]: {error}") from error
+        return self._write(envelopes)
+
+    def cancel(self, topic: Topic[Any] | str, *, key: str) -> None:
+        """See `Client.cancel`. It takes effect when it has been relayed."""
+        cancel = Operation("cancel", as_topic(topic).name, check_label("key", key))
+        self._writer.prepare()
+        self._writer.insert([cancel])
+
+    def create_table(self) -> None:
+        """For a migration. Otherwise the table is created by the first write, or the first relay."""
+        self._writer.prepare()
+
+    def _write(self, envelopes: list[Envelope]) -> list[Receipt]:
+        self._writer.prepare()
+        if self._hooks:
+            for envelope in envelopes:
+                self._insert_observed(envelope)
+        else:
+            self._writer.insert(map(Operation.publish, envelopes))
+        return [receipt_for(envelope) for envelope in envelopes]
+
+    def _insert_observed(self, envelope: Envelope) -> None:
+        due_at = to_datetime(envelope.due_ms)
+        publication = Publication(envelope.id, envelope.topic, envelope.key, due_at, envelope.headers)
+        with _observed((hook.publishing for hook in self._hooks), publication):
+            try:
+                self._writer.insert([Operation.publish(envelope)])
+            except BaseException as error:
+                publication.error = error
+                raise

@@ -1,0 +1,181 @@
+"""The relay's side of the table: claiming rows for a while, and settling them.
+
+A row is never found by comparing its number with the last one sent, so a slow commit is not missed.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from mqdelay._clock import Clock
+from mqdelay._errors import ConfigurationError
+from mqdelay.backends import _module_for, _take_namespace
+from mqdelay.backends.address import Address
+from mqdelay.backends.leases.pool import Pool, deadline
+from mqdelay.backends.leases.store import BATCH_BYTES
+from mqdelay.backends.seam import Settings
+from mqdelay.backends.sql.database import Database, MissingTable, Mode, Rows, Statement
+from mqdelay.outbox._table import COLUMNS, Operation, Table
+
+if TYPE_CHECKING:
+    from mqdelay.backends.sql.postgres import Postgres
+    from mqdelay.backends.sql.sqlite import SQLite
+
+
+class Claim(NamedTuple):
+    seq: int
+    until_ms: int
+    """By the database's clock. It also tells this claim from a later one on the same row."""
+    failures: int
+    error: str | None
+    superseded: bool
+    """A later row has the same topic and key."""
+    operation: Operation
+
+
+class Failure(NamedTuple):
+    error: str
+    wait_ms: int
+
+
+Settlement = tuple[Claim, Failure | None]
+
+
+class Source(ABC):
+    """Borrows a SQL backend's connections and dialect, and none of its tables."""
+
+    def __init__(self, database: Database) -> None:
+        self.address = database.address
+        self._database = database
+        self._table = Table(database.namespace)
+        self._connections = Pool(database.open, 1)
+        self._same_key = f"""SELECT 1 FROM {self._table.name} AS other
+            WHERE other.topic = this.topic AND other.key = this.key"""
+        # Only a key's oldest row is sent, so no two are ever on their way at once, whichever relays have
+        # them. A superseded row is not sent, and need not wait its turn.
+        self._claimable = f"""FROM {self._table.name} AS this WHERE next_try_ms <= @now AND (
+                key IS NULL
+                OR EXISTS ({self._same_key} AND other.seq > this.seq)
+                OR NOT EXISTS ({self._same_key} AND other.seq < this.seq)
+            ) ORDER BY next_try_ms, seq"""
+
+    @abstractmethod
+    async def watch(self, wake: Callable[[], None]) -> None:
+        """Call `wake` once watching has begun and after each commit, until the connection fails."""
+
+    @abstractmethod
+    def _create_table(self) -> list[str]: ...
+
+    async def prepare(self) -> None:
+        read_version = Statement(self._table.read_version)
+        try:
+            [[(version,)]] = await self._run([read_version], "read")
+        except MissingTable:
+            *_, [(version,)] = await self._run(
+                [*map(Statement, self._create_table()), read_version], "durable"
+            )
+        self._table.check(version)
+
+    async def wait_ms(self) -> int | None:
+        """How long until there is something to claim. It only reads, so an idle relay takes no locks."""
+        [(version,)], claimable, [(wait_ms,)] = await self._run(
+            [
+                Statement(self._table.read_version),
+                Statement(f"SELECT 1 {self._claimable} LIMIT 1"),
+                Statement(f"SELECT min(next_try_ms) - @now FROM {self._table.name} WHERE next_try_ms > @now"),
+            ],
+            "read",
+        )
+        self._table.check(version)
+        return 0 if claimable else wait_ms
+
+    async def claim(self, count: int, lease_ms: int) -> list[Claim]:
+        name = self._table.name
+        chosen = f"""SELECT seq FROM (
+                SELECT seq, sum(size) OVER (ORDER BY seq) - size AS bytes_before FROM (
+                    SELECT seq, length(body) AS size {self._claimable}
+                    LIMIT :count {self._database.skip_locked}
+                ) AS oldest
+            ) AS weighed WHERE bytes_before < {BATCH_BYTES}"""
+        superseded = f"EXISTS ({self._same_key} AND other.seq > this.seq)".replace("this.", f"{name}.")
+        claim = f"""UPDATE {name} SET next_try_ms = @now + :lease_ms WHERE seq {self._database.among(chosen)}
+            RETURNING seq, next_try_ms, failures, error, {superseded}, {COLUMNS}"""
+        [rows] = await self._run([Statement(claim, {"count": count, "lease_ms": lease_ms})], "write")
+        return sorted(Claim._make((*row[:5], Operation(*row[5:]))) for row in rows)
+
+    async def settle(self, settlements: Sequence[Settlement]) -> None:
+        """Delete what is done, and put off what failed. A claim that another relay took over is ignored."""
+        name = self._table.name
+        done: dict[int, list[str]] = {}
+        statements = []
+        for claim, failure in settlements:
+            if failure is None:
+                done.setdefault(claim.until_ms, []).append(str(claim.seq))
+                continue
+            put_off = f"""UPDATE {name} SET error = ?, next_try_ms = @now + ?, failures = failures + 1
+                WHERE seq = ? AND next_try_ms = ?"""
+            statements.append(Statement(put_off, (*failure, claim.seq, claim.until_ms)))
+        for until_ms, numbers in done.items():
+            delete = f"DELETE FROM {name} WHERE seq IN ({', '.join(numbers)}) AND next_try_ms = {until_ms}"
+            statements.append(Statement(delete))
+        await self._run(statements, "durable")
+
+    async def close(self) -> None:
+        await self._connections.close()
+
+    async def _run(self, statements: Sequence[Statement], mode: Mode) -> list[Rows]:
+        async with deadline(self._database.timeout, self.address), self._connections.borrow() as connection:
+            return await connection.run(statements, mode)
+
+
+class _PostgresSource(Source):
+    _database: "Postgres"
+
+    async def watch(self, wake: Callable[[], None]) -> None:
+        async with deadline(self._database.timeout, self.address):
+            connection = await self._database.open()
+        try:
+            await connection.listen(self._table.channel, lambda *_: wake())
+        finally:
+            await connection.close()
+
+    def _create_table(self) -> list[str]:
+        return self._table.create_in_postgres()
+
+
+class _SQLiteSource(Source):
+    _database: "SQLite"
+
+    async def prepare(self) -> None:
+        # With a mistyped path, a relay would make an empty file and watch it for ever.
+        if not self._database._path.exists():
+            raise ConfigurationError(f"there is no database at {self._database._path}")
+        await super().prepare()
+
+    async def watch(self, wake: Callable[[], None]) -> None:
+        connection = await self._database.open()
+        try:
+            while True:
+                await connection.wait_for_change()
+                wake()
+        finally:
+            await connection.close()
+
+    def _create_table(self) -> list[str]:
+        return self._table.create_in_sqlite()
+
+
+def open_source(url: str, timeout: float) -> Source:
+    """Checks the URL, and does no I/O."""
+    address = Address(url)
+    if address.scheme not in ("postgres", "postgresql", "sqlite"):
+        raise ConfigurationError(f"an outbox is at a postgresql:// or sqlite:// URL, not at {address}")
+    driver = _module_for(address)
+    settings = Settings(_take_namespace(address, "mqdelay"), timeout, Clock())
+    source: Source
+    if address.scheme == "sqlite":
+        source = _SQLiteSource(driver.SQLite(address, settings))
+    else:
+        source = _PostgresSource(driver.Postgres(address, settings))
+    address.refuse_leftovers()
+    return source

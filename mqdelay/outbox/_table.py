@@ -1,0 +1,115 @@
+"""The outbox as it is stored."""
+
+import json
+from typing import NamedTuple, Self
+
+from mqdelay._errors import ConfigurationError
+from mqdelay._limits import check_namespace
+from mqdelay.backends.seam import Envelope
+
+VERSION = 1
+
+
+class Operation(NamedTuple):
+    """The columns that a writer fills. A cancel has only the first three."""
+
+    operation: str
+    topic: str
+    key: str | None
+    id: str | None = None
+    due_ms: int = 0
+    content_type: str = ""
+    headers: str = "{}"
+    body: bytes = b""
+
+    @classmethod
+    def publish(cls, envelope: Envelope) -> Self:
+        return cls(
+            "publish",
+            envelope.topic,
+            envelope.key,
+            envelope.id,
+            envelope.due_ms,
+            envelope.content_type,
+            json.dumps(envelope.headers),
+            envelope.body,
+        )
+
+    def __str__(self) -> str:
+        what = f"the cancel of key {self.key!r}" if self.operation == "cancel" else f"message {self.id!r}"
+        return f"{what} on {self.topic}"
+
+    def envelope(self) -> Envelope:
+        assert self.id is not None
+        headers = json.loads(self.headers)
+        return Envelope(self.id, self.topic, self.body, self.due_ms, self.content_type, headers, self.key)
+
+
+COLUMNS = ", ".join(Operation._fields)
+
+
+class Table:
+    def __init__(self, namespace: str) -> None:
+        self.channel = f"{check_namespace(namespace)}_outbox"
+        self.name = f'"{self.channel}"'
+        # Unlike a row, a view is seen from any snapshot, and outlasts a dump of the schema alone.
+        self.version = f'"{self.channel}_version"'
+        self.read_version = f"SELECT version FROM {self.version}"
+
+    def insert(self, placeholder: str) -> str:
+        values = ", ".join([placeholder] * len(Operation._fields))
+        return f"INSERT INTO {self.name} ({COLUMNS}) VALUES ({values})"
+
+    def check(self, version: int) -> None:
+        if version > VERSION:
+            raise ConfigurationError(
+                f"table {self.name} has version {version}, and this release knows up to {VERSION}: "
+                "upgrade mqdelay"
+            )
+
+    def create_in_sqlite(self) -> list[str]:
+        return self._create("IF NOT EXISTS", "INTEGER PRIMARY KEY AUTOINCREMENT", "BLOB")
+
+    def create_in_postgres(self) -> list[str]:
+        # A sequence numbers rows as they are written, but the transaction that commits last must win.
+        # So a keyed row is numbered again as it commits. Finding it by ctid takes no predicate lock,
+        # which would make SERIALIZABLE callers fail each other.
+        on_commit = f'"{self.channel}_commit"'
+        return [
+            *self._create("", "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY", "BYTEA"),
+            f"""CREATE OR REPLACE FUNCTION {on_commit}() RETURNS trigger
+                LANGUAGE plpgsql SET enable_seqscan = off AS $$
+                BEGIN
+                    IF NEW.key IS NOT NULL THEN
+                        EXECUTE 'UPDATE ' || CAST(TG_RELID AS regclass)
+                            || ' SET seq = DEFAULT WHERE ctid = $1' USING NEW.ctid;
+                    END IF;
+                    PERFORM pg_notify('{self.channel}', 'committed 0');
+                    RETURN NULL;
+                END $$""",
+            f"""CREATE CONSTRAINT TRIGGER {on_commit} AFTER INSERT ON {self.name}
+                DEFERRABLE INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION {on_commit}()""",
+        ]
+
+    def _create(self, if_missing: str, serial_type: str, bytes_type: str) -> list[str]:
+        return [
+            f"CREATE VIEW {if_missing} {self.version} AS SELECT {VERSION} AS version",
+            f"""CREATE TABLE {if_missing} {self.name} (
+                seq {serial_type},
+                operation TEXT NOT NULL,
+                topic TEXT NOT NULL,
+                key TEXT,
+                id TEXT,
+                due_ms BIGINT NOT NULL,
+                content_type TEXT NOT NULL,
+                headers TEXT NOT NULL,
+                body {bytes_type} NOT NULL,
+                created_at TIMESTAMP WITH TIME ZONE NOT NULL DEFAULT CURRENT_TIMESTAMP,
+                next_try_ms BIGINT NOT NULL DEFAULT 0,
+                failures INTEGER NOT NULL DEFAULT 0,
+                error TEXT
+            )""",
+            f'CREATE INDEX {if_missing} "{self.channel}_next" ON {self.name} (next_try_ms, seq)',
+            f"""CREATE INDEX {if_missing} "{self.channel}_bykey"
+                ON {self.name} (topic, key, seq) WHERE key IS NOT NULL""",
+        ]

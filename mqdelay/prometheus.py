@@ -1,0 +1,84 @@
+"""Prometheus metrics of publishing and handling."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import get_args
+
+from mqdelay._errors import ConfigurationError, NotSent, Refused
+from mqdelay._worker import Worker
+from mqdelay.hooks import Hook, Outcome, Publication, Run
+
+try:
+    from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+except ModuleNotFoundError as error:
+    raise ConfigurationError(
+        "metrics need prometheus-client: install mqdelay with its extra, mqdelay[prometheus]"
+    ) from error
+
+__all__ = ["Metrics"]
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600)
+_PUBLISH_OUTCOMES = {type(None): "stored", NotSent: "not_sent", Refused: "refused"}
+
+
+@dataclass(frozen=True)
+class Metrics(Hook):
+    """A hook that counts and times. Those on one registry are equal, so nothing is counted twice."""
+
+    registry: CollectorRegistry = REGISTRY
+
+    def __post_init__(self) -> None:
+        _series_in(self.registry)
+
+    def expect(self, worker: Worker) -> None:
+        """Start a worker's counters at zero, so that `increase()` sees even its first dead letter."""
+        for topic in worker.topics:
+            for outcome in get_args(Outcome):
+                _series_in(self.registry).runs.labels(worker.group, topic, outcome)
+
+    @contextmanager
+    def publishing(self, publication: Publication) -> Iterator[None]:
+        series = _series_in(self.registry)
+        with series.publish_duration.labels(publication.topic).time():
+            yield
+        outcome = _PUBLISH_OUTCOMES.get(type(publication.error), "unknown")
+        series.publishes.labels(publication.topic, outcome).inc()
+
+    @contextmanager
+    def handling(self, run: Run) -> Iterator[None]:
+        series = _series_in(self.registry)
+        series.lateness.labels(run.group, run.topic).observe((run.started_at - run.due_at).total_seconds())
+        with (
+            series.running.labels(run.group, run.topic).track_inprogress(),
+            series.run_duration.labels(run.group, run.topic).time(),
+        ):
+            yield
+        series.runs.labels(run.group, run.topic, run.outcome).inc()
+
+
+class _Series:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        def counter(name: str, help: str, *labels: str) -> Counter:
+            return Counter(name, help, [*labels, "outcome"], registry=registry)
+
+        def histogram(name: str, help: str, *labels: str) -> Histogram:
+            return Histogram(name, help, labels, registry=registry, buckets=_SECONDS)
+
+        inbox = ("group", "topic")
+        self.publishes = counter("mqdelay_publishes", "Publishes that have ended.", "topic")
+        self.publish_duration = histogram("mqdelay_publish_duration_seconds", "Time to store.", "topic")
+        self.runs = counter("mqdelay_runs", "Attempts that have ended.", *inbox)
+        self.run_duration = histogram("mqdelay_run_duration_seconds", "Time in the handler.", *inbox)
+        self.lateness = histogram("mqdelay_lateness_seconds", "Time from due to started.", *inbox)
+        self.running = Gauge(
+            "mqdelay_running", "Attempts in progress.", inbox, registry=registry, multiprocess_mode="livesum"
+        )
+
+
+_series_in = cache(_Series)  # A registry refuses a second metric of the same name.
+
+
+def _exposition() -> str:
+    return generate_latest().decode()
