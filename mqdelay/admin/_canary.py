@@ -32,7 +32,9 @@ async def send_canary(client: Client) -> Finding:
         text = f"A canary delayed by {delay:g}s had not arrived after {patience:g}s"
         return Finding("fault", text, "Fix any other fault first, then look at the server's load and its log")
     except MqdelayError as error:
-        return Finding("fault", f"The canary failed: {error}", "Check the user's rights and the server's log")
+        return Finding(
+            "fault", f"The canary failed: {error}", "Check the server's alarms and log, and the user's rights"
+        )
     text = f"A canary delayed by {delay:g}s arrived after {seconds:.2f}s"
     if seconds < delay - _ROUNDING_SECONDS:
         return Finding("fault", f"{text}, which is early", "Remove whatever shortens waits on the server")

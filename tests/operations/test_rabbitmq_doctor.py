@@ -37,12 +37,12 @@ async def test_a_sound_broker_is_left_as_it_was(site, server, mq, admin):
     seen = await site.record()
     await mq.publish("order", 1, delay="1s", key="k")
     await seen.wait_for(1)
-    with_rung = await admin.doctor()
+    await mq._backend.outbound.declare(mq._backend.router.route("topics", 1000).needs)
     before = objects(server, site)
-    for findings in [with_rung, await admin.doctor()]:
-        assert at_level(findings[:-1], "fault") == at_level(findings[:-1], "warning") == []
+    *findings, canary = await admin.doctor()
+    assert at_level(findings, "fault") == at_level(findings, "warning") == []
+    assert canary.level != "fault" and "arrived after" in canary.text
     assert objects(server, site) == before
-    assert not [name for name in before[0] if "canary" in name or "discard" in name]
 
 
 @newest_rabbitmq
@@ -59,7 +59,7 @@ async def test_harmful_policies_are_named_until_they_no_longer_apply(site, serve
         "max-age": "1h",
     }
     put_policy(server, site, traps)
-    put_policy(server, site, {"message-ttl": 9000}, r"wait\.30m", "operator-policies", "cap")
+    put_policy(server, site, {"message-ttl": 9000}, r"wait\.30m$", "operator-policies", "cap")
     faults = at_level(await admin.doctor(), "fault")
     for key, value in traps.items():
         assert any(f"Policy 'trap' sets {key}={value} " in fault for fault in faults)
@@ -168,6 +168,16 @@ async def test_a_canary_that_is_held_up_is_a_fault_and_is_discarded_when_it_come
         return True
 
     await eventually(is_gone)
+
+
+@newest_rabbitmq
+async def test_a_memory_alarm_is_found(server, mq, url, admin_at):
+    await asyncio.to_thread(server.ctl, "set_vm_memory_high_watermark", "0.00001")
+    try:
+        findings = await admin_at(url, timeout="3s").doctor()
+    finally:
+        await asyncio.to_thread(server.ctl, "set_vm_memory_high_watermark", "0.6")
+    assert any("blocking publishers: low on memory" in text for text in at_level(findings, "fault"))
 
 
 @newest_rabbitmq

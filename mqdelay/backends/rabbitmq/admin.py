@@ -6,7 +6,7 @@ from mqdelay._errors import Unsupported
 from mqdelay.backends.admin import Finding
 from mqdelay.backends.broker_admin import Stats
 from mqdelay.backends.rabbitmq import census
-from mqdelay.backends.rabbitmq.canary import Canary
+from mqdelay.backends.rabbitmq.canary import send_round
 from mqdelay.backends.rabbitmq.dead_letters import read_dead
 from mqdelay.backends.rabbitmq.diagnosis import Diagnosis
 from mqdelay.backends.rabbitmq.discard import start_discarding, stop_discarding, unbind
@@ -23,6 +23,7 @@ class RabbitAdmin:
     def __init__(
         self,
         link: Link,
+        outbound: Link,
         management: Management,
         router: Router,
         forwarder: Forwarder | None,
@@ -30,6 +31,7 @@ class RabbitAdmin:
         clock: Clock,
     ) -> None:
         self._link = link
+        self._outbound = outbound
         self._management = management
         self._router = router
         self._topology = router.topology
@@ -89,4 +91,4 @@ class RabbitAdmin:
             return await Diagnosis(probe, self._management, self._router, self._forwarder, self._clock).make()
 
     async def round_trip(self, canary: Envelope, delay_ms: int, patience: float) -> float:
-        return await Canary(self._link, self._router, self._send, self._clock).fly(canary, delay_ms, patience)
+        return await send_round(self._link, self._outbound, self._router, canary, delay_ms, patience)

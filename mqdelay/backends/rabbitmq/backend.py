@@ -46,7 +46,9 @@ class RabbitBackend:
         self.publisher = Publisher(self.outbound, self.clock)
         self.sweeper = Sweeper(self.outbound, self.publisher, self.router)
         management = take_management(address, endpoints, settings.timeout)
-        self.admin = RabbitAdmin(self.inbound, management, self.router, self.forwarder, self.send, self.clock)
+        self.admin = RabbitAdmin(
+            self.inbound, self.outbound, management, self.router, self.forwarder, self.send, self.clock
+        )
 
         streams = StreamLedger(self.router.topology, self.inbound, self.publisher, self.clock)
         self.ledger = take_ledger(address, settings) or streams

@@ -6,17 +6,17 @@ It ends in an exclusive queue, which no other process shares and which cannot ou
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
-from mqdelay._clock import Clock
-from mqdelay._errors import MqdelayError, NotSent, Refused, Unsupported
+from mqdelay._errors import MqdelayError, Unavailable, Unsupported
+from mqdelay.backends.rabbitmq import wire
 from mqdelay.backends.rabbitmq.connection import ACCESS_REFUSED, BrokerRefusal
 from mqdelay.backends.rabbitmq.discard import start_discarding
 from mqdelay.backends.rabbitmq.link import Link
 from mqdelay.backends.rabbitmq.probe import Probe
-from mqdelay.backends.rabbitmq.reader import Reader
+from mqdelay.backends.rabbitmq.reader import Reader, Received
 from mqdelay.backends.rabbitmq.routing import Router
 from mqdelay.backends.rabbitmq.topology import TO_HEADER, Topology
 from mqdelay.backends.seam import Envelope
@@ -38,36 +38,42 @@ async def scratch_queue(probe: Probe, topology: Topology) -> AsyncIterator[str]:
     except BrokerRefusal as refusal:
         if refusal.code != ACCESS_REFUSED:
             raise
-        raise Unsupported("this user may not configure and read a queue for it") from None
+        raise Unsupported("this user may not configure a queue for it, or read or write there") from None
 
 
-class Canary:
-    def __init__(
-        self, link: Link, router: Router, send: Callable[[Envelope, str], Awaitable[None]], clock: Clock
-    ) -> None:
-        self._link = link
-        self._router = router
-        self._send = send
-        self._clock = clock
+async def send_round(
+    inbound: Link, outbound: Link, router: Router, canary: Envelope, delay_ms: int, patience: float
+) -> float:
+    topology, route = router.topology, router.route(_TO, delay_ms)
+    arrived: asyncio.Future[float] = asyncio.get_running_loop().create_future()
 
-    async def fly(self, envelope: Envelope, delay_ms: int, patience: float) -> float:
-        topology, arrived = self._router.topology, asyncio.Event()
-        async with Probe(self._link) as probe, scratch_queue(probe, topology) as queue:
-            await self._link.persist(lambda: self._link.declare(self._router.route(_TO, delay_ms).needs))
-            match = {"x-match": "all", TO_HEADER: _TO, _TO: envelope.id}
-            await probe.call("queue_bind", queue, topology.due.name, "", match)
-            await Reader(await probe.channel(), queue, lambda _: arrived.set()).start(1)
+    def receive(_: Received) -> None:
+        if not arrived.done():
+            arrived.set_result(time.monotonic())
 
-            started, never_left = time.monotonic(), False
-            try:
-                due_ms = self._clock.due_after(delay_ms)
-                await self._send(replace(envelope, due_ms=due_ms, headers={_TO: envelope.id}), _TO)
-                await asyncio.wait_for(arrived.wait(), patience)
-                return time.monotonic() - started
-            except (NotSent, Refused):
-                never_left = True
-                raise
-            finally:
-                if not (arrived.is_set() or never_left):
-                    with suppress(MqdelayError):
-                        await start_discarding(self._link, topology, [_TO])
+    async with Probe(inbound) as probe, scratch_queue(probe, topology) as queue, Probe(outbound) as sender:
+        await inbound.persist(lambda: inbound.declare(route.needs))
+        match = {"x-match": "all", TO_HEADER: _TO, _TO: canary.id}
+        await probe.call("queue_bind", queue, topology.due.name, "", match)
+        await Reader(await probe.channel(), queue, receive).start(1)
+
+        # Not through the publisher, which would take the time that it spends connecting off the wait.
+        channel, started = await sender.channel(), time.monotonic()
+        properties = wire.to_properties(replace(canary, headers={**route.headers, _TO: canary.id}))
+        channel.pika.basic_publish(route.exchange, canary.topic, canary.body, properties)
+        try:
+            await asyncio.wait(
+                [arrived, channel.closed], timeout=patience, return_when=asyncio.FIRST_COMPLETED
+            )
+        finally:
+            refused = channel.closed.done() and isinstance(channel.closed.result(), BrokerRefusal)
+            if not (arrived.done() or refused):
+                with suppress(MqdelayError):
+                    await start_discarding(inbound, topology, [_TO])
+        if arrived.done():
+            return arrived.result() - started
+        if channel.closed.done():
+            raise channel.closed.result()
+        if outbound.connection and outbound.connection.blocked:
+            raise Unavailable(outbound.explain())
+        raise TimeoutError
