@@ -4,6 +4,7 @@ import asyncio
 import os
 import subprocess
 import sys
+import warnings
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
@@ -33,7 +34,9 @@ def vhost(site):
 
 @contextmanager
 def plain_channel(site):
-    with pika.BlockingConnection(pika.URLParameters(site.url)) as connection:
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        connection = pika.BlockingConnection(pika.URLParameters(site.url))
+    with connection:
         channel = connection.channel()
         channel.confirm_delivery()
         yield channel

@@ -6,6 +6,8 @@ import time
 import pika
 
 from mqdelay import Outgoing
+from mqdelay.backends.rabbitmq.bridge_topology import BridgeTopology
+from mqdelay.backends.rabbitmq.forwarder import Forwarder
 from tests.operations.helpers import at_level, ladders, newest_rabbitmq, plain_channel, vhost
 from tests.support import declare, eventually
 from tests.targets import with_options
@@ -178,6 +180,19 @@ async def test_a_memory_alarm_is_found(server, mq, url, admin_at):
     finally:
         await asyncio.to_thread(server.ctl, "set_vm_memory_high_watermark", "0.6")
     assert any("blocking publishers: low on memory" in text for text in at_level(findings, "fault"))
+
+
+@newest_rabbitmq
+async def test_a_backlog_with_no_bridge_is_found(site, mq, admin):
+    backend = mq._backend
+    await backend.outbound.declare(BridgeTopology(backend.router.topology, "later", Forwarder("")).parts)
+    with plain_channel(site) as channel:
+        channel.basic_publish("later", "key", b"1")
+
+    async def faults():
+        return at_level(await admin.doctor(), "fault")
+
+    assert await eventually(faults) == ["No bridge reads from exchange 'later', and its backlog is 1"]
 
 
 @newest_rabbitmq

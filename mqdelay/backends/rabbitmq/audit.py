@@ -66,6 +66,9 @@ class Listing:
             if keys := [key for key in sorted({*wanted, *actual}) if wanted.get(key) != actual.get(key)]:
                 yield name, keys
 
+    def own_queues(self, router: Router) -> list[Queue]:
+        return [Queue(name, self.queues[name]["arguments"]) for name in self._own(router)]
+
     def unforwarded(self, router: Router) -> dict[str, int]:
         """For each queue, the due messages that no next queue has taken yet."""
         return {name: n for name in self._own(router) if (n := self.queues[name].get("messages_dlx"))}

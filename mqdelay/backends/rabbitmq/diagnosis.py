@@ -4,13 +4,14 @@ import asyncio
 import re
 from collections.abc import Sequence
 from email.utils import parsedate_to_datetime
+from urllib.parse import unquote
 
 from mqdelay._clock import Clock
 from mqdelay._errors import Unsupported
 from mqdelay.backends.admin import Finding
 from mqdelay.backends.rabbitmq.audit import Listing
 from mqdelay.backends.rabbitmq.canary import scratch_queue
-from mqdelay.backends.rabbitmq.census import rungs
+from mqdelay.backends.rabbitmq.census import rungs, suffixes
 from mqdelay.backends.rabbitmq.forwarder import Forwarder
 from mqdelay.backends.rabbitmq.management import NAME_IT, Management, NoManagement
 from mqdelay.backends.rabbitmq.plugin import Plugin
@@ -47,6 +48,7 @@ class Diagnosis:
                 *await self._topology_as_listed(listing),
                 *await self._policies(listing),
                 *await self._stalls(listing),
+                *await self._bridges(listing),
             ]
         except NoManagement as reason:
             text = f"Policies, bindings, stalled forwarding and the clock were not checked: {reason}"
@@ -145,8 +147,8 @@ class Diagnosis:
         ]
         targets: dict[str, Queue | Exchange] = {
             d.name: d
-            for d in [*rungs(self._topology), *declarations]
-            if (isinstance(d, Queue) and d.arguments["x-queue-type"] != "classic")
+            for d in [*listing.own_queues(self._router), *rungs(self._topology), *declarations]
+            if (isinstance(d, Queue) and d.arguments.get("x-queue-type") in ("quorum", "stream"))
             or (isinstance(d, Exchange) and d.type == "x-delayed-message")
         }
         namespace, findings = self._topology.namespace, []
@@ -186,6 +188,15 @@ class Diagnosis:
             f"Queue {queue} cannot forward {count:,} due messages; {_FORWARDING_SLOTS} can stall it",
             f"{fix}. The broker tries again within 3 minutes, or as soon as the queue's policy changes",
         )
+
+    async def _bridges(self, listing: Listing) -> list[Finding]:
+        findings = []
+        for source in suffixes(self._topology, "bridge", listing.queues):
+            seen = await self._probe.queue(self._topology.name(f"bridge.{source}"))
+            if seen.ready and not seen.consumers:
+                text = f"No bridge reads from exchange {unquote(source)!r}, and its backlog is {seen.ready:,}"
+                findings.append(Finding("fault", text, "Start `mqdelay bridge`"))
+        return findings
 
     def _skew(self) -> list[Finding]:
         try:
