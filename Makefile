@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: test lint demo lock images
+.PHONY: test lint demo bench lock images
 
 test: $(INSTALLED)
 	$(BIN)/pytest -n 3 --dist loadgroup $(ARGS)
@@ -16,10 +16,20 @@ lint: $(INSTALLED)
 demo: $(INSTALLED)
 	@$(BIN)/python examples/demo.py
 
+bench: $(INSTALLED) .venv-bench/.installed
+	@$(BIN)/python -m benchmarks $(ARGS)
+
+.venv-bench/.installed: benchmarks/requirements.txt
+	test -x .venv-bench/bin/pip || $(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python -m pip install --quiet --disable-pip-version-check -r $<
+	@touch $@
+
 lock: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv pip compile pyproject.toml --quiet --all-extras --group dev --universal \
 		--python-version 3.11 --no-header --no-annotate -o requirements-dev.txt
+	$(BIN)/uv pip compile pyproject.toml benchmarks/requirements.in --quiet --all-extras --universal \
+		--python-version 3.11 --no-header --no-annotate -o benchmarks/requirements.txt
 
 images:
 	docker/build-images

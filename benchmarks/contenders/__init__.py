@@ -1,0 +1,28 @@
+"""One module for each contender, run in the benchmarks' own environment.
+
+Each has a handler that calls `record`, and `sender()`: an async context manager that gives
+`send(payload, due_ms)`, which returns once the server has confirmed the message.
+"""
+
+import os
+import time
+from datetime import UTC, datetime
+
+from benchmarks.journal import Journal
+
+URL = os.environ["BENCH_URL"]
+PREFETCH = 100
+
+journal = Journal(os.environ["BENCH_JOURNAL"])
+
+
+def record(payload: dict) -> None:
+    journal.record(payload["n"])
+
+
+def as_datetime(due_ms: int) -> datetime:
+    return datetime.fromtimestamp(due_ms / 1000, UTC)
+
+
+def ms_until(due_ms: int) -> int:
+    return max(0, due_ms - time.time_ns() // 1_000_000)

@@ -1,0 +1,40 @@
+"""mqdelay, at its default settings."""
+
+import asyncio
+from contextlib import asynccontextmanager, nullcontext
+
+from benchmarks.contenders import URL, as_datetime, record
+from mqdelay import Client, Worker
+
+TOPIC = "bench"
+worker = Worker(group="bench")
+slow_worker = Worker(group="bench")
+
+
+@worker.on(TOPIC)
+async def handle(message):
+    record(message.body)
+
+
+@slow_worker.on(TOPIC)
+async def handle_slowly(message):
+    """Records last, so that a kill interrupts messages that the journal has not seen."""
+    await asyncio.sleep(0.1)
+    record(message.body)
+
+
+class Sender:
+    def __init__(self, client):
+        self._client = client
+
+    def __call__(self, payload, due_ms, key=None):
+        return self._client.publish(TOPIC, payload, at=as_datetime(due_ms), key=key)
+
+    def cancel(self, key):
+        return self._client.cancel(TOPIC, key=key)
+
+
+@asynccontextmanager
+async def sender():
+    async with Client(URL) as client, worker.running(client) if URL.startswith("memory:") else nullcontext():
+        yield Sender(client)

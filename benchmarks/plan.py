@@ -1,0 +1,93 @@
+"""What a complete run measures, in order."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from benchmarks.key_workloads import key_history, late_cancel, mass_cancel
+from benchmarks.stage import Stage
+from benchmarks.workloads import backlog, blocking, burst, killed_worker, steady
+
+
+class Step(NamedTuple):
+    workload: str
+    contenders: list[str]
+    runs: int = 1
+
+
+WORKLOADS: dict[str, Callable[[Stage], dict]] = {
+    "burst": burst,
+    "burst-x10": partial(burst, count=100_000),
+    "burst-two-workers": partial(burst, workers=2),
+    "burst-keyed": partial(burst, keyed=True),
+    "steady": steady,
+    "steady-x10": partial(steady, count=20_000, rate=2000),
+    "blocking": blocking,
+    "memory": partial(backlog, workers=3),
+    "backlog": backlog,
+    "killed-worker": killed_worker,
+    "mass-cancel": mass_cancel,
+    "late-cancel": late_cancel,
+    "key-history": partial(key_history, per_message=100),
+    "key-history-unbatched": partial(key_history, per_message=1),
+}
+
+_RABBITMQ = ["mqdelay-rabbitmq"]
+_PLUGIN = ["mqdelay-rabbitmq-4.0", "plugin"]
+_REDIS_PEERS = ["arq", "saq", "dramatiq"]
+_SERVERS = [*_RABBITMQ, "mqdelay-redis", "mqdelay-postgres"]
+_STORES = ["mqdelay-redis", "mqdelay-postgres", "mqdelay-sqlite"]
+_MEMORY = ["mqdelay-heap", "mqdelay-wheel"]
+
+PARTS = {
+    "targets": [
+        Step("burst", [*_RABBITMQ, "pika", "aio-pika", "celery"], runs=3),
+        Step("blocking", ["mqdelay-blocking", "celery"], runs=3),
+        Step("burst", _PLUGIN, runs=3),
+        Step("steady", _PLUGIN, runs=3),
+        Step("burst", ["mqdelay-redis", *_REDIS_PEERS], runs=3),
+        Step("burst", ["mqdelay-postgres", "procrastinate"], runs=3),
+        Step("memory", _RABBITMQ),
+    ],
+    "keys": [
+        Step("burst-keyed", _RABBITMQ),
+        Step("mass-cancel", _RABBITMQ),
+        Step("late-cancel", _RABBITMQ),
+        Step("key-history", _RABBITMQ),
+        Step("key-history-unbatched", _RABBITMQ),
+    ],
+    "backends": [
+        Step("steady", [*_RABBITMQ, *_STORES, "mqdelay-redis-expiry", *_MEMORY, "mqdelay-rocketmq"]),
+        Step("burst", ["mqdelay-sqlite", *_MEMORY, "mqdelay-rocketmq"]),
+        Step("killed-worker", [*_STORES, "mqdelay-redis-expiry"]),
+    ],
+    "scaling": [
+        Step("burst-two-workers", _SERVERS),
+        Step("burst-x10", _SERVERS),
+        Step("steady-x10", _RABBITMQ),
+        Step("backlog", [*_STORES, *_MEMORY]),
+    ],
+    "extras": [
+        Step("steady", ["pika", "celery", *_REDIS_PEERS, "procrastinate"]),
+        Step("steady-x10", ["mqdelay-redis", "mqdelay-postgres"]),
+        Step("backlog", ["mqdelay-redis-expiry"]),
+    ],
+}
+DEFAULT_PARTS = [part for part in PARTS if part != "extras"]
+
+
+def select(names: list[str], only: list[str] | None, runs: int | None) -> list[Step]:
+    """`only` narrows a part, and chooses the contenders of a workload."""
+    steps = []
+    for name in names or DEFAULT_PARTS:
+        usual = PARTS.get(name) or [
+            step for part in DEFAULT_PARTS for step in PARTS[part] if step.workload == name
+        ]
+        if only and name in WORKLOADS:
+            steps.append(usual[0]._replace(contenders=only))
+        else:
+            steps += [
+                step._replace(contenders=[each for each in step.contenders if not only or each in only])
+                for step in usual
+            ]
+    return [step._replace(runs=runs or step.runs) for step in steps if step.contenders]

@@ -1,0 +1,114 @@
+"""The publishing process. It reads a command from each line of its input, and answers on a line."""
+
+import asyncio
+import importlib
+import json
+import random
+import secrets
+import sys
+import time
+
+from benchmarks.contenders import journal
+from benchmarks.journal import now_ms
+
+IN_FLIGHT = 64
+PAYLOAD_BYTES = 200
+_PADDING = "x" * (PAYLOAD_BYTES - len('{"n":12345,"padding":""}'))
+
+
+async def for_each(items, call, in_flight=IN_FLIGHT):
+    """A blocking client never yields, so it makes one call at a time."""
+
+    async def lane():
+        for item in remaining:
+            await call(item)
+
+    remaining = iter(items)
+    await asyncio.gather(*(lane() for _ in range(in_flight)))
+
+
+async def sleep_until(moment_ms):
+    await asyncio.sleep(moment_ms / 1000 - time.time())
+
+
+class Producer:
+    """`span` is the arguments of a `range` of message numbers."""
+
+    def __init__(self, send):
+        self._send = send
+
+    def _publish(self, n, due_ms, keyed=False):
+        journal.due_ms[n] = due_ms
+        payload = {"n": n, "padding": _PADDING}
+        return self._send(payload, due_ms, key=str(n)) if keyed else self._send(payload, due_ms)
+
+    async def _cancel(self, n):
+        await self._send.cancel(str(n))
+        journal.cancelled_ns[n] = time.time_ns()
+
+    async def at(self, span, due_ms, step_ms=0, keyed=False, stop_ms=None):
+        """As fast as it can, due from `due_ms` on. Returns how many it sent before `stop_ms`."""
+        sent = 0
+
+        def in_time():
+            nonlocal sent
+            for n in range(*span):
+                if stop_ms and now_ms() >= stop_ms:
+                    return
+                sent += 1
+                yield n
+
+        await for_each(in_time(), lambda n: self._publish(n, due_ms + (n - span[0]) * step_ms, keyed))
+        return sent
+
+    async def after(self, span, delay_ms, in_flight=IN_FLIGHT):
+        await for_each(range(*span), lambda n: self._publish(n, now_ms() + delay_ms), in_flight)
+
+    async def paced(self, span, rate, delays_ms):
+        async def publish(n):
+            await self._publish(n, now_ms() + seeded.randint(*delays_ms))
+
+        seeded, start_ms = random.Random(0), now_ms()
+        async with asyncio.TaskGroup() as group:
+            for index, n in enumerate(range(*span)):
+                await sleep_until(start_ms + index * 1000 / rate)
+                group.create_task(publish(n))
+
+    async def cancel(self, numbers):
+        await for_each(numbers, self._cancel)
+
+    async def cancel_just_in_time(self, numbers, ahead_ms):
+        seeded = random.Random(0)
+        moments = sorted((journal.due_ms[n] - seeded.randint(*ahead_ms), n) for n in numbers)
+        async with asyncio.TaskGroup() as group:
+            for moment_ms, n in moments:
+                await sleep_until(moment_ms)
+                group.create_task(self._cancel(n))
+
+    async def key_records(self, count, per_message):
+        """Append what keyed publishes leave in the key stream, straight in its wire format."""
+        from benchmarks.contenders.pika_loop import confirmed_publisher
+
+        def records():
+            for n in range(count // 2):
+                key, version = f"order-{n}", f"{now_ms():011x}{secrets.token_hex(8)}"
+                yield from (("begin", key, version), ("commit", key, version))
+
+        publish = await confirmed_publisher()
+        batches = zip(*[records()] * per_message, strict=False)
+        await for_each(batches, lambda batch: publish("mqdelay.keys", "bench", batch), in_flight=1000)
+
+
+async def serve(contender):
+    async with importlib.import_module(f"benchmarks.contenders.{contender}").sender() as send:
+        producer = Producer(send)
+        while line := await asyncio.to_thread(sys.stdin.readline):
+            command, arguments = json.loads(line)
+            started, cpu = time.perf_counter(), time.process_time()
+            result = await getattr(producer, command)(**arguments)
+            answer = [result, time.perf_counter() - started, time.process_time() - cpu]
+            print(json.dumps(answer), flush=True)
+
+
+if __name__ == "__main__":
+    asyncio.run(serve(sys.argv[1]))

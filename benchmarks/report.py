@@ -1,0 +1,132 @@
+"""The figures as tables: for the terminal, and for the marked regions of docs/performance.md."""
+
+import re
+import statistics
+import sys
+from pathlib import Path
+
+from benchmarks import chart, targets
+from benchmarks.results import Results, number
+from benchmarks.roster import CONTENDERS, SERVER_LABELS
+
+_CPU = {"publisher_us": "Publisher, µs", "worker_us": "Worker, µs", "server_us": "Server, µs"}
+_BURST = {"publish_per_s": "Publishes/s", "drain_s": "Drain, s", **_CPU}
+_STEADY = {"p50_ms": "p50, ms", "p99_ms": "p99, ms", **_CPU}
+_BACKLOG = {
+    "tenth_p50_ms": "p50 at 100,000, ms",
+    "full_p50_ms": "p50 at 1,000,000",
+    "tenth_p99_ms": "p99 at 100,000",
+    "full_p99_ms": "p99 at 1,000,000",
+    "idle_cpu_percent": "Idle CPU, %",
+    "idle_mb": "Idle memory, MB",
+    "grown_mb": "Growth, MB",
+}
+_CANCELS = {"handled": "Ran", "dropped": "Dropped", "cancel_per_s": "Cancels/s", "margin_ms": "Margin, ms"}
+
+# Each region's workloads, with what to call them if it has several, and its columns.
+_TABLES = {
+    "burst": ({"burst": ""}, _BURST | {"early": "Early"}),
+    "steady": ({"steady": ""}, _STEADY | {"early": "Early"}),
+    "blocking": ({"blocking": ""}, {"publish_per_s": "Publishes/s", "publisher_us": "Publisher, µs"}),
+    "backlog": ({"memory": "", "backlog": ""}, _BACKLOG),
+    "killed-worker": (
+        {"killed-worker": ""},
+        {"handled": "Ran, of 2,000", "reclaimed": "Over 1 s late", "duplicates": "Ran twice"},
+    ),
+    "cancels": ({"mass-cancel": "Nine in ten", "late-cancel": "Just in time"}, _CANCELS),
+    "key-history": (
+        {"key-history": "100 records a message", "key-history-unbatched": "1 record a message"},
+        {"first_s": "First handler, s", "peak_mb": "Peak memory, MB"},
+    ),
+}
+
+# A variant, the workload that it is held against, and how many times larger it is.
+_VARIANTS = {
+    "burst-x10": ("Burst of 100,000", "burst", 10),
+    "steady-x10": ("Steady at 2,000/s", "steady", 10),
+    "burst-two-workers": ("Burst, two workers", "burst", 1),
+    "burst-keyed": ("Burst, with keys", "burst", 1),
+}
+
+
+def as_text(results: Results) -> str:
+    tables = _tables(results)
+    tables["targets"] = [row for row in tables["targets"] if row[-1] != targets.NOT_MEASURED]
+    sections = [f"\n{name}\n{_aligned(rows)}" for name, rows in tables.items() if len(rows) > 1]
+    failures = [f"FAILED: {_name(run)}" for run in results.current() if "failure" in run]
+    return "\n".join([*sections, "", *failures])
+
+
+def write(results: Results, docs: Path) -> None:
+    runs = results.current()
+    if not runs:
+        sys.exit("There are no figures yet: run make bench")
+    if failed := {_name(run) for run in runs if "failure" in run}:
+        sys.exit(f"These failed, so run them again: {', '.join(sorted(failed))}")
+    if busy := {_name(run) for run in runs if run["busy"]}:
+        print(f"TAKEN ON A BUSY MACHINE: {', '.join(sorted(busy))}")
+    regions = {name: _markdown(rows) for name, rows in _tables(results).items()}
+    machines = " and on ".join(sorted({run["machine"] for run in runs}))
+    regions["machine"] = f"Measured on {runs[-1]['batch'][:10]}, on {machines}."
+    regions["chart"] = "![Each contender's burst drain and publish rate](performance.svg)"
+    (docs / "performance.svg").write_text(chart.draw(results))
+    page = docs / "performance.md"
+    marked = re.compile(r"(<!-- bench:(\S+) -->\n).*?(<!-- /bench -->)", re.DOTALL)
+    page.write_text(marked.sub(lambda m: f"{m[1]}\n{regions[m[2]]}\n\n{m[3]}", page.read_text()))
+
+
+def _tables(results: Results) -> dict[str, list[list[str]]]:
+    tables = {name: _table(results, *layout) for name, layout in _TABLES.items()}
+    return tables | {
+        "variants": _variants(results),
+        "targets": [targets.HEADINGS, *targets.standings(results)],
+    }
+
+
+def _table(results: Results, workloads: dict[str, str], columns: dict[str, str]) -> list[list[str]]:
+    rows = [["Server", "Case" if any(workloads.values()) else "Contender", *columns.values()]]
+    for workload, case in workloads.items():
+        for name, contender in CONTENDERS.items():
+            cells = [_with_spread(results.values(workload, name, figure)) for figure in columns]
+            if any(cells):
+                rows.append([SERVER_LABELS[contender.server], case or contender.label, *cells])
+    return rows
+
+
+def _variants(results: Results) -> list[list[str]]:
+    columns = {"publish_per_s": "Publishes/s", "drain_s": "Drain, s", "p99_ms": "p99, ms", **_CPU}
+    rows = [["Case", "Server", *columns.values()]]
+    for workload, (title, plain, size) in _VARIANTS.items():
+        for name, contender in CONTENDERS.items():
+            cells = []
+            for figure in columns:
+                value, base = (results.median(each, name, figure) for each in (workload, plain))
+                per = size if figure == "drain_s" else 1
+                ratio = f" ({value / base / per:.2f}x)" if value and base else ""
+                cells.append("" if value is None else number(value) + ratio)
+            if any(cells):
+                rows.append([title, SERVER_LABELS[contender.server], *cells])
+    return rows
+
+
+def _with_spread(values: list[float]) -> str:
+    if not values:
+        return ""
+    low, middle, high = map(number, (min(values), statistics.median(values), max(values)))
+    return low if low == high else f"{middle} ({low}-{high})"
+
+
+def _name(run: dict) -> str:
+    return f"{run['workload']} {run['contender']}"
+
+
+def _aligned(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _markdown(rows: list[list[str]]) -> str:
+    if len(rows) == 1:
+        return "Not measured."
+    heading, *body = (f"| {' | '.join(row)} |" for row in rows)
+    return "\n".join([heading, "|---" * len(rows[0]) + "|", *body])

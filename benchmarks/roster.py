@@ -1,0 +1,75 @@
+"""Who competes, on which server, and the commands that start them."""
+
+from dataclasses import dataclass
+
+APP = "benchmarks.contenders"
+MQDELAY_WORKER = f"mqdelay run {APP}.mqdelay:worker"
+DECLARE_LADDER = f"mqdelay setup {APP}.mqdelay:worker"
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    label: str
+    server: str
+    module: str
+    worker: str | None
+    """None if the producer's own process handles the messages."""
+    setup: str | None = None
+    options: str = ""
+    tick_ms: int = 1
+    """A burst's instant is a multiple of this, so that rounding is not counted as draining."""
+
+    @property
+    def ours(self) -> bool:
+        return self.module.startswith("mqdelay")
+
+
+def _ours(name, server, label="mqdelay", module="mqdelay", **more):
+    worker = None if server == "memory" else MQDELAY_WORKER
+    setup = DECLARE_LADDER if server.startswith("rabbitmq") else None
+    return Contender(f"mqdelay-{name}", label, server, module, worker, setup, **more)
+
+
+def _peer(name, label, server, module=None, worker=None, **more):
+    module = module or name
+    return Contender(name, label, server, module, worker or f"python -m {APP}.{module}", **more)
+
+
+_CELERY = f"celery -A {APP}.celery worker --without-gossip --without-mingle --without-heartbeat"
+_SCHEMA = f"procrastinate --app {APP}.procrastinate.app schema --apply"
+
+CONTENDERS = {
+    contender.name: contender
+    for contender in [
+        _ours("rabbitmq", "rabbitmq"),
+        _ours("blocking", "rabbitmq", "mqdelay, blocking", "mqdelay_blocking"),
+        _peer("pika", "pika loop, same ladder", "rabbitmq", "pika_loop", setup=DECLARE_LADDER),
+        _peer("aio-pika", "aio-pika, same ladder", "rabbitmq", "aio_pika_ladder", setup=DECLARE_LADDER),
+        _peer("celery", "Celery", "rabbitmq", worker=_CELERY),
+        _ours("rabbitmq-4.0", "rabbitmq-4.0"),
+        _peer("plugin", "aio-pika with the plugin", "rabbitmq-4.0", "aio_pika_plugin"),
+        _ours("redis", "redis"),
+        _ours("redis-expiry", "redis-expiry", "mqdelay, wake=expiry", options="wake=expiry"),
+        _peer("arq", "arq", "redis"),
+        _peer("saq", "saq", "redis", tick_ms=1000),
+        _peer("dramatiq", "Dramatiq", "redis"),
+        _ours("postgres", "postgres"),
+        _peer("procrastinate", "procrastinate", "postgres", setup=_SCHEMA),
+        _ours("sqlite", "sqlite"),
+        _ours("rocketmq", "rocketmq", tick_ms=1000),
+        _ours("heap", "memory", "mqdelay, heap"),
+        _ours("wheel", "memory", "mqdelay, wheel", options="timer=wheel"),
+    ]
+}
+
+SERVER_LABELS = {
+    "rabbitmq": "RabbitMQ 4.3",
+    "rabbitmq-4.0": "RabbitMQ 4.0",
+    "redis": "Redis",
+    "redis-expiry": "Redis",
+    "postgres": "PostgreSQL",
+    "sqlite": "SQLite",
+    "rocketmq": "RocketMQ",
+    "memory": "Memory",
+}
