@@ -125,6 +125,35 @@ async def test_the_doctor_names_settings_that_lose_messages(mq, raw):
     assert fixes == ["Set appendonly yes", "Set maxmemory-policy noeviction"]
 
 
+@on_redis
+async def test_what_eviction_leaves_of_old_messages_does_not_block_new_ones(site, mq, raw):
+    await mq.publish_many(Outgoing("order", "evicted") for _ in range(100))
+    raw.delete(*raw.keys("*:copies"))
+    await mq.publish("order", "kept")
+    assert await (await site.record()).up_to_now(mq) == ["kept"]
+
+
+@on_redis
+async def test_a_user_confined_to_the_namespace_can_do_everything_but_see_settings(site, mq, raw):
+    mine = f"{mq._backend._store._server.prefix}*"
+    raw.execute_command(
+        "ACL SETUSER", "confined", "reset", "on", ">p", f"~{mine}", f"&{mine}", "+@all", "-@dangerous"
+    )
+    url = site.url.replace("//", "//confined:p@")
+    confined, seen = await site.client(url), await site.record(url=url)
+    await confined.publish("order", 1, key="7", delay="20ms")
+    assert await seen.wait_for(1) == [1]
+    assert "unknown" in [finding.level for finding in await confined._backend.admin.diagnose()]
+
+
+@on_redis
+async def test_of_several_servers_the_one_that_takes_writes_is_used(site, mq, own_server):
+    replica = own_server(Redis("--replicaof", "127.0.0.1", str(free_port())))
+    listed = await site.client(site.url.replace("redis://", replica.url.removesuffix("/0") + ","))
+    await listed.publish("order", 1)
+    assert await (await site.record()).wait_for(1) == [1]
+
+
 async def test_tls_and_passwords_are_checked(own_server, tmp_path):
     authority = trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")

@@ -9,9 +9,12 @@ from contextlib import closing
 
 import psycopg
 import pytest
+import trustme
 
 from mqdelay import Client, ConfigurationError, Outgoing
-from tests.support import ROOT
+from tests.servers import Postgres
+from tests.servers.base import free_port
+from tests.support import ROOT, Site
 from tests.targets import with_options
 
 on_sqlite, on_postgres = pytest.mark.targets("sqlite"), pytest.mark.targets("postgres")
@@ -21,6 +24,12 @@ import sys, mqdelay
 with mqdelay.BlockingClient(sys.argv[1]) as mq:
     for n in range(100):
         mq.publish("order", f"{sys.argv[2]} {n}")
+"""
+PUBLISH_AT_EXIT = """
+import atexit, sys, mqdelay
+mq = mqdelay.BlockingClient(sys.argv[1])
+mq.publish("order", "first")
+atexit.register(mq.publish, "order", "last")
 """
 OUTLIVE_THE_PARENT = """
 import os, sys, mqdelay
@@ -43,7 +52,7 @@ else:
 async def run_script(*arguments):
     command = [sys.executable, "-c", *arguments]
     done = await asyncio.to_thread(subprocess.run, command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
 
 
 def administer(server, command):
@@ -73,6 +82,12 @@ async def test_a_forked_child_loses_nothing_when_its_parent_closes_the_file(site
     await run_script(OUTLIVE_THE_PARENT, site.url)
     mq, seen = await site.client(), await site.record()
     assert sorted(await seen.up_to_now(mq)) == ["child", "orphan", "parent"]
+
+
+@on_sqlite
+async def test_a_client_works_until_its_process_exits(site):
+    await run_script(PUBLISH_AT_EXIT, site.url)
+    assert sorted(await (await site.record()).wait_for(2)) == ["first", "last"]
 
 
 @on_sqlite
@@ -126,3 +141,28 @@ async def test_the_doctor_names_asynchronous_commits(site):
     mq = await site.client(with_options(site.url, options="-c%20synchronous_commit%3Doff"))
     [risk] = [finding for finding in await mq._backend.admin.diagnose() if finding.level != "ok"]
     assert "synchronous_commit = on" in risk.fix
+
+
+@on_postgres
+async def test_a_host_that_is_down_is_passed_over(site):
+    mq = await site.client(site.url.replace("@", f"@127.0.0.1:{free_port()},"))
+    await mq.publish("order", 1)
+    assert await (await site.record()).wait_for(1) == [1]
+
+
+async def test_postgres_over_verified_tls(own_server, tmp_path):
+    server, authority = own_server(Postgres()), trustme.CA()
+    pem = authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.bytes().decode()
+    server.exec("sh", "-c", 'umask 077; echo "$0" | tee "$PGDATA/server.key" > "$PGDATA/server.crt"', pem)
+    administer(server, "ALTER SYSTEM SET ssl = on")
+    server.restart()
+    authority.cert_pem.write_to_path(tmp_path / "ours.pem")
+    trustme.CA().cert_pem.write_to_path(tmp_path / "theirs.pem")
+
+    url = with_options(server.url, sslmode="verify-full", sslrootcert=tmp_path / "ours.pem")
+    async with Site(url, tmp_path) as site:
+        with pytest.raises(ConfigurationError, match="certificate verify failed"):
+            await site.client(url.replace("ours.pem", "theirs.pem"))
+        mq, seen = await site.client(), await site.record()
+        await mq.publish("order", "secret", delay="20ms")
+        assert await seen.wait_for(1) == ["secret"]

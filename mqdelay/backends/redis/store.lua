@@ -63,11 +63,18 @@ local function load(ids)
 end
 
 local function load_range(from, to, limit)
-  local ids = redis.call('ZRANGEBYLEX', SCHEDULE, from, to, 'LIMIT', 0, limit)
-  for index, entry in ipairs(ids) do
+  local entries, ids = redis.call('ZRANGEBYLEX', SCHEDULE, from, to, 'LIMIT', 0, limit), {}
+  for index, entry in ipairs(entries) do
     ids[index] = string.sub(entry, -16)
   end
-  return load(ids)
+  local copies = load(ids)
+  if #copies < #entries then -- The rest were evicted, and their entries would block the line for ever.
+    call_with('ZREM', SCHEDULE, entries)
+    for _, copy in ipairs(copies) do
+      redis.call('ZADD', SCHEDULE, 0, copy.entry)
+    end
+  end
+  return copies
 end
 
 local function load_due(line, limit)

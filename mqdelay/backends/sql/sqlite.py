@@ -6,10 +6,11 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from queue import SimpleQueue
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 from mqdelay._errors import ConfigurationError, MqdelayError, Unavailable
@@ -27,7 +28,7 @@ from mqdelay.backends.sql.store import SqlStore
 T = TypeVar("T")
 
 _OLDEST_VERSION = (3, 35)
-_WATCH_SECONDS = 0.04
+_WATCH_SECONDS = 0.05
 # SQLite's own wait for a lock backs off to 100 ms, and cannot be interrupted.
 _BUSY_SECONDS = 0.001
 _UNUSABLE = {sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM}
@@ -108,17 +109,18 @@ class SQLite(Database):
 
 
 class Connection:
-    """Does its work on a thread of its own."""
+    """Does its work on a daemon thread. An executor would refuse work at exit, or hold the exit up."""
 
     def __init__(self, path: Path) -> None:
         self.in_use = threading.Lock()
         self._path = path
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="mqdelay sqlite")
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
         self._closing = threading.Event()
         self._file: sqlite3.Connection | None = None
         self._data_version: int | None = None
         with _registering:
             _connections.add(self)
+        threading.Thread(target=self._serve, name="mqdelay sqlite", daemon=True).start()
 
     async def is_alive(self) -> bool:
         return True
@@ -135,7 +137,7 @@ class Connection:
                     file.execute(text.replace("@now", now), values).fetchall() for text, values in statements
                 ]
 
-        return await asyncio.wrap_future(self._thread.submit(self._when_free, transact))
+        return await self._on_thread(lambda: self._when_free(transact))
 
     async def wait_for_change(self) -> None:
         def watch() -> None:
@@ -145,7 +147,7 @@ class Connection:
                     lambda file: file.execute("PRAGMA data_version").fetchone()
                 )
 
-        await asyncio.wrap_future(self._thread.submit(watch))
+        await self._on_thread(watch)
 
     async def close(self) -> None:
         def finish() -> None:
@@ -153,15 +155,28 @@ class Connection:
                 self.close_file()
 
         self._closing.set()
-        closed = self._thread.submit(finish)
-        self._thread.shutdown(wait=False)
-        await asyncio.shield(asyncio.wrap_future(closed))
+        closed = self._on_thread(finish)
+        self._jobs.put(None)
+        await asyncio.shield(closed)
 
     def close_file(self) -> None:
         if self._file:
             with suppress(sqlite3.Error):
                 self._file.close()
         self._file = self._data_version = None
+
+    def _on_thread(self, job: Callable[[], T]) -> asyncio.Future[T]:
+        outcome: Future[T] = Future()
+        self._jobs.put((job, outcome))
+        return asyncio.wrap_future(outcome)
+
+    def _serve(self) -> None:
+        for job, outcome in iter(self._jobs.get, None):
+            if outcome.set_running_or_notify_cancel():
+                try:
+                    outcome.set_result(job())
+                except Exception as error:
+                    outcome.set_exception(error)
 
     def _when_free(self, work: Callable[[sqlite3.Connection], T]) -> T:
         while not self._closing.is_set():
