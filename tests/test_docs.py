@@ -1,0 +1,99 @@
+"""The manual's code runs, and its links lead somewhere."""
+
+import ast
+import asyncio
+import inspect
+import os
+import re
+import shlex
+import subprocess
+import sys
+import textwrap
+import types
+
+import pytest
+
+from mqdelay import Client, Unsupported
+from mqdelay._durations import format_ms
+from tests.support import ROOT, eventually
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    found = re.findall(rf"^( *)```{language}\n(.*?)^\1```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return [textwrap.dedent(block) for _, block in found]
+
+
+def each_page(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+@each_page([page for page in PAGES if blocks(page, "python")])
+@pytest.mark.targets("rabbitmq-4.3")
+async def test_python_blocks_run(page, site, monkeypatch):
+    monkeypatch.setenv("MQDELAY_URL", site.url)
+    monkeypatch.chdir(site.folder)
+    module = types.ModuleType("page")
+    monkeypatch.setitem(sys.modules, "page", module)
+    for block in blocks(page, "python"):
+        if excerpt := re.match(r"# from (\S+)\n", block):
+            lines = [line.strip() for line in (ROOT / excerpt[1]).read_text().splitlines()]
+            assert "\n".join(line.strip() for line in block.splitlines()[1:]) in "\n".join(lines)
+        elif running := eval(compile(block, page.name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), vars(module)):
+            await running
+    for name, test in list(vars(module).items()):
+        if name.startswith("test_"):
+            await (test() if inspect.iscoroutinefunction(test) else asyncio.to_thread(test))
+
+
+@pytest.mark.targets("rabbitmq-4.3", "sqlite")
+async def test_the_tutorials_commands_run(site):
+    tutorial = ROOT / "docs/tutorial.md"
+    (site.folder / "app.py").write_text(blocks(tutorial, "python")[0])
+    run, publish = (
+        [sys.executable, "-m", *shlex.split(line)] for line in blocks(tutorial, "sh")[1].splitlines()
+    )
+    where = {"cwd": site.folder, "env": os.environ | {"MQDELAY_URL": site.url}}
+    output = site.folder / "output"
+    with output.open("w") as stdout, subprocess.Popen(run, stdout=stdout, **where) as worker:
+        try:
+            await asyncio.to_thread(subprocess.run, publish, check=True, **where)
+            await eventually(lambda: output.read_text() == "order 7 expired\n")
+        finally:
+            worker.terminate()
+    assert worker.returncode == 0
+
+
+@each_page(PAGES)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_table_of_backends_says_what_they_declare():
+    rows = re.findall(
+        r"^\|.*?\| `(\w+://.*?)` \| (.*) \|$", (ROOT / "docs/backends.md").read_text(), re.MULTILINE
+    )
+    assert {url.partition(":")[0] for url, _ in rows} == {
+        "amqp",
+        "rocketmq",
+        "redis",
+        "postgresql",
+        "sqlite",
+        "memory",
+    }
+    for url, cells in rows:
+        backend = Client(url)._backend
+        declared = backend.guarantees
+        try:
+            keyed = backend.keys and format_ms(declared.max_keyed_delay_ms)
+        except Unsupported:
+            keyed = "no keys"
+        limits = [format_ms(declared.precision_ms), format_ms(declared.max_delay_ms), keyed]
+        assert cells.split(" | ") == ["yes" if declared.durable else "no", *limits], url
