@@ -16,7 +16,7 @@ from mqdelay.backends.rabbitmq.connection import ACCESS_REFUSED, NOT_FOUND, PREC
 from mqdelay.backends.rabbitmq.forwarder import Forwarder
 
 try:
-    from aio_pika import Exchange
+    from aio_pika import Exchange, RobustChannel
     from aio_pika.abc import AbstractExchange, AbstractMessage
     from aiormq import exceptions, spec
     from aiormq.abc import AbstractChannel, AbstractConnection
@@ -56,8 +56,10 @@ async def publish_later(
     job = Job.check(Forwarder.shared(exchange.name, unroutable), letter, delay, at, namespace)
     started = asyncio.get_running_loop().time()
     try:
-        async with asyncio.timeout(seconds):  # A robust channel waits here for its connection to come back.
+        async with asyncio.timeout(seconds):
             with _translated():
+                if isinstance(exchange.channel, RobustChannel):
+                    await exchange.channel.ready()
                 connection = (await exchange.channel.get_underlay_channel()).connection
     except (Disconnected, TimeoutError) as error:
         raise NotSent(str(job.letter.properties.message_id), str(error) or "the connection is down") from None
