@@ -175,8 +175,9 @@ class _Flow:
         timeout = self._client._timeout
         deadline = asyncio.get_running_loop().time() + timeout * _SEND_WITHIN
         claims = await self._source.claim(room, int(timeout * _LEASE * 1000))
+        superseded = await self._source.superseded(claims)
         for claim in claims:
-            if claim.superseded:
+            if claim.seq in superseded:
                 # Sending it would let a worker start an overdue message just ahead of its cancel.
                 self._ended.append((claim, None))
             else:

@@ -28,8 +28,6 @@ class Claim(NamedTuple):
     """By the database's clock. It also tells this claim from a later one on the same row."""
     failures: int
     error: str | None
-    superseded: bool
-    """A later row has the same topic and key."""
     operation: Operation
 
 
@@ -97,11 +95,20 @@ class Source(ABC):
                     LIMIT :count {self._database.skip_locked}
                 ) AS oldest
             ) AS weighed WHERE bytes_before < {BATCH_BYTES}"""
-        superseded = f"EXISTS ({self._same_key} AND other.seq > this.seq)".replace("this.", f"{name}.")
         claim = f"""UPDATE {name} SET next_try_ms = @now + :lease_ms WHERE seq {self._database.among(chosen)}
-            RETURNING seq, next_try_ms, failures, error, {superseded}, {COLUMNS}"""
+            RETURNING seq, next_try_ms, failures, error, {COLUMNS}"""
         [rows] = await self._run([Statement(claim, {"count": count, "lease_ms": lease_ms})], "write")
-        return sorted(Claim._make((*row[:5], Operation(*row[5:]))) for row in rows)
+        return sorted(Claim._make((*row[:4], Operation(*row[4:]))) for row in rows)
+
+    async def superseded(self, claims: Sequence[Claim]) -> set[int]:
+        """The `seq` of each that has a later row with its key. Inside RETURNING, SQLite would scan."""
+        keyed = ", ".join(str(claim.seq) for claim in claims if claim.operation.key is not None)
+        if not keyed:
+            return set()
+        query = f"""SELECT seq FROM {self._table.name} AS this
+            WHERE seq IN ({keyed}) AND EXISTS ({self._same_key} AND other.seq > this.seq)"""
+        [rows] = await self._run([Statement(query)], "read")
+        return {seq for (seq,) in rows}
 
     async def settle(self, settlements: Sequence[Settlement]) -> None:
         """Delete what is done, and put off what failed. A claim that another relay took over is ignored."""
