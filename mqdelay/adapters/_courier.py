@@ -255,5 +255,5 @@ def _refuse_steering(properties: BasicProperties) -> None:
         raise InvalidArgument(f"a priority over {MAX_PRIORITY} would hold up other delayed messages")
     if "BCC" in headers:
         raise InvalidArgument("a BCC header does not survive the wait: use CC, or publish once for each key")
-    if (read_delay(headers.get(DELAY_HEADER)) or 0) > 0:
+    if read_delay(headers.get(DELAY_HEADER)) != 0:
         raise InvalidArgument("remove the x-delay header, and use delay= or at=")

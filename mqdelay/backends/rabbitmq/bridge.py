@@ -72,10 +72,9 @@ class Bridge:
         published_to = stamp.entry.get("exchange") if stamp else received.exchange
         if published_to == self._topology.forwarder.onward(self._backend.router.topology):
             raise Unreadable("it came from --to, and would go round for ever: unbind --from from it")
-        delay_ms = read_delay(headers.get(DELAY_HEADER, 0))
+        delay_ms = read_delay(headers.get(DELAY_HEADER))
         if delay_ms is None:
-            self._warn("An x-delay is not a number; as with the plugin, such messages go on at once")
-        delay_ms = max(0, delay_ms or 0)
+            raise Unreadable("its x-delay is not a number of milliseconds")
         if delay_ms > MAX_DELAY_MS:
             raise Unreadable(f"its x-delay is over the limit of {MAX_DELAY_MS // DAY_MS} days")
         waited_ms = self._broker_clock.since(stamp) if stamp else 0

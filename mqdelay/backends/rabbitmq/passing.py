@@ -14,15 +14,19 @@ DELAY_HEADER = "x-delay"
 # On RabbitMQ 4.0 a higher one jumps a rung's queue, and the rest of the rung waits behind it.
 MAX_PRIORITY = 4
 
-_INTEGER = re.compile(r"([+-]?)0*([0-9]+)")
+_INTEGER = re.compile(r"([+-]?)([0-9]+)")
 
 
 def read_delay(value: object) -> int | None:
-    """Milliseconds, as the plugin reads them. None for what it would pass on at once, unread."""
+    """The milliseconds that the plugin would wait for this `x-delay`. None if it is not a number."""
+    if value is None:
+        return 0
     if isinstance(value, str) and (number := _INTEGER.fullmatch(value)):
-        return int(number[1] + number[2][:20])  # Twenty digits are already far past any limit.
+        return max(
+            0, int(number[1] + (number[2].lstrip("0")[:20] or "0"))
+        )  # Twenty digits are far past any limit.
     if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
-        return int(value)
+        return max(0, int(value))
     return None
 
 

@@ -1,0 +1,212 @@
+"""One call on a connection that the user already holds."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+
+import aio_pika
+import pika
+import pytest
+
+from mqdelay import InvalidArgument, NotSent, OutcomeUnknown, PublishError, Refused
+from mqdelay.adapters import _courier
+from mqdelay.adapters import aio_pika as aio_pika_adapter
+from mqdelay.adapters import pika as pika_adapter
+from tests.adoption.theirs import vhost
+from tests.servers import Proxy
+from tests.support import eventually
+from tests.targets.rabbitmq import LADDERS
+
+pytestmark = pytest.mark.filterwarnings("ignore:BlockingConnection is deprecated")
+everywhere = pytest.mark.targets(*LADDERS)
+once = pytest.mark.targets("rabbitmq-4.3")
+
+
+class AioPika:
+    async def open(self, site, url):
+        self.connection = await site.enter_async_context(await aio_pika.connect_robust(url))
+        self.channel = await self.connection.channel(publisher_confirms=False)
+
+    async def publish(self, body, properties=None, exchange="events", key="order", **options):
+        target = await self.channel.get_exchange(exchange, ensure=False)
+        message = aio_pika.Message(body, **properties or {})
+        return await aio_pika_adapter.publish_later(target, message, key, **options)
+
+    @property
+    def is_open(self):
+        return not self.channel.is_closed
+
+
+class Pika:
+    def __init__(self, connect, threads):
+        self._connect, self._count = connect, threads
+
+    async def open(self, site, url):
+        self._threads = site.enter_context(ThreadPoolExecutor(self._count))
+        self.connection = await self._run(lambda: self._connect(pika.URLParameters(url)))
+        site.push_async_callback(self._run, lambda: self.connection.is_open and self.connection.close())
+        self.channel = await self._run(self.connection.channel)
+
+    async def publish(self, body, properties=None, exchange="events", key="order", **options):
+        properties = pika.BasicProperties(**properties or {})
+        return await self._run(
+            lambda: pika_adapter.publish_later(self.channel, exchange, key, body, properties, **options)
+        )
+
+    @property
+    def is_open(self):
+        return self.channel.is_open
+
+    def _run(self, call):
+        return asyncio.wrap_future(self._threads.submit(call))
+
+
+PROGRAMS = {
+    "aio-pika": AioPika,
+    "pika": lambda: Pika(pika.Connection, 4),
+    "blocking-pika": lambda: Pika(pika.BlockingConnection, 1),
+}
+
+
+@pytest.fixture(params=PROGRAMS)
+async def program(request, site, theirs):
+    await theirs.exchange()
+    program = PROGRAMS[request.param]()
+    await program.open(site, site.url)
+    return program
+
+
+@everywhere
+async def test_the_message_arrives_on_time_and_intact(theirs, program):
+    got, copied = await theirs.listen(key="eu.*"), await theirs.listen(key="audit", name="audit")
+    headers = {"n": 2**40, "exact": 1234567890.125, "nested": {"list": [1, "a"]}, "CC": ["audit"]}
+    properties = {
+        **dict.fromkeys(["app_id", "correlation_id", "message_id", "reply_to", "type"], "mine"),
+        "content_type": "text/plain",
+        "content_encoding": "gzip",
+        "priority": 3,
+        "user_id": "guest",
+    }
+    before = datetime.now(UTC)
+    given = {**properties, "headers": dict(headers), "timestamp": 1_700_000_000}
+    receipt = await program.publish(b"\xff", given, key="eu.größe", delay="320ms")
+
+    assert await got.wait_for(1) == await copied.wait_for(1) == [b"\xff"]
+    assert got.times[b"\xff"] >= receipt.due_at.timestamp() >= before.timestamp() + 0.32
+    assert (got[0].routing_key, got[0].timestamp.timestamp(), receipt.id) == (
+        "eu.größe",
+        1_700_000_000,
+        "mine",
+    )
+    assert {name: getattr(got[0], name) for name in properties} == properties
+    assert headers.items() <= got[0].headers.items()
+    assert given["headers"] == headers
+
+
+@everywhere
+async def test_a_received_message_can_be_delayed_again_and_again(theirs, program):
+    got, headers = await theirs.listen(), {"mine": 1, "x-delay": -5000}
+    for trip, delay in enumerate(["110ms", "110ms", "100ms", "10ms"], 1):
+        receipt = await program.publish(b"%d" % trip, {"headers": headers}, delay=delay)
+        await got.wait_for(trip)
+        assert got.times[b"%d" % trip] >= receipt.due_at.timestamp()
+        headers = got[-1].headers
+    assert (headers["mine"], "mqdelay-1s" in headers) == (1, False)
+
+
+@everywhere
+async def test_a_refusal_leaves_the_channel_and_other_messages_alone(theirs, program):
+    got = await theirs.listen()
+    with pytest.raises(NotSent, match="'missing' does not exist"):
+        await program.publish(b"no", exchange="missing", delay="10ms")
+    good = [program.publish(b"%d" % n, delay="10ms") for n in range(20)]
+    forged = program.publish(b"no", {"user_id": "someone"}, delay="10ms")
+    outcomes = await asyncio.gather(*good[:10], forged, *good[10:], return_exceptions=True)
+
+    assert [type(outcome) for outcome in outcomes if isinstance(outcome, Exception)] == [Refused]
+    assert "user_id" in str(outcomes[10])
+    await eventually(lambda: set(got.bodies) == {b"%d" % n for n in range(20)})
+    assert program.is_open
+
+
+@once
+async def test_a_publish_that_the_broker_does_not_take_is_an_error(site, server, theirs, program):
+    await program.publish(b"first", delay="1h")
+    policy = {"pattern": "wait", "definition": {"max-length": 1}, "apply-to": "queues"}
+    server.api("PUT", f"policies/{vhost(site.url)}/cap", policy)
+
+    async def refused():
+        try:
+            await program.publish(b"more", delay="1h", timeout="1s")
+        except PublishError as error:  # Unknown, if the deadline falls in the middle of a try.
+            return isinstance(error, Refused) and "capped" in str(error)
+
+    await eventually(refused)
+
+
+@once
+@pytest.mark.parametrize("lost", ["mqdelay.wait.200ms", "mqdelay.out.events", "mqdelay.level.100ms"])
+async def test_it_mends_what_was_deleted_and_sends_parked_messages_on(theirs, program, lost, monkeypatch):
+    monkeypatch.setattr(_courier, "_SWEEP_EVERY_SECONDS", 0)
+    got = await theirs.listen()
+    await program.publish(b"before", delay="200ms")
+    await got.wait_for(1)
+    await (theirs.channel.exchange_delete if "level" in lost else theirs.channel.queue_delete)(lost)
+    receipt = await program.publish(b"missed", delay="200ms")
+
+    async def arrived():
+        await program.publish(b"other", delay="1h")
+        return b"missed" in got.bodies
+
+    await eventually(arrived)
+    assert got.times[b"missed"] >= receipt.due_at.timestamp()
+
+
+@once
+async def test_times_namespaces_and_dropping(theirs, program):
+    got, at = await theirs.listen(key="wanted"), datetime.now(UTC) + timedelta(seconds=0.5)
+    options = {"at": at, "namespace": "shop", "unroutable": "drop"}
+    await program.publish(b"dropped", **options)
+    await program.publish(b"wanted", key="wanted", **options)
+    assert await got.wait_for(1) == [b"wanted"]
+    assert got.times[b"wanted"] >= at.timestamp()
+    assert got[0].headers["x-death"][0]["queue"] == "shop.out-or-drop.events"
+
+
+@once
+async def test_what_would_spoil_the_delay_is_refused(program):
+    for properties, options, reason in [
+        ({"expiration": 5}, {}, "expiration"),
+        ({"priority": 5}, {}, "priority"),
+        ({"headers": {"BCC": ["a"]}}, {}, "BCC"),
+        ({"headers": {"x-delay": "500"}}, {}, "x-delay"),
+        ({"headers": {"odd": object()}}, {}, "header"),
+        ({}, {"key": "k" * 256}, "routing key"),
+        ({}, {"delay": 5}, "bare number"),
+        ({}, {"unroutable": "ignore"}, "keep or drop"),
+        ({}, {"namespace": "a.b"}, "namespace"),
+    ]:
+        with pytest.raises(InvalidArgument, match=reason):
+            await program.publish(b"", properties, **options)
+
+
+@once
+@pytest.mark.parametrize("name", PROGRAMS)
+async def test_a_lost_connection_is_an_error_that_says_what_is_known(site, theirs, name):
+    await theirs.exchange()
+    proxy, program = site.enter_context(Proxy(site.url)), PROGRAMS[name]()
+    await program.open(site, proxy.url)
+    await program.publish(b"before", delay="1h")
+    proxy.stall()
+    if name == "blocking-pika":  # It has no deadlines.
+        asyncio.get_running_loop().call_later(0.5, proxy.refuse)
+    with pytest.raises(OutcomeUnknown):
+        await program.publish(b"unknown", delay="1h", timeout="500ms")
+    proxy.refuse()
+    await eventually(lambda: not program.is_open)
+    with pytest.raises(NotSent):
+        await program.publish(b"never", delay="1h", timeout="500ms")
+
+    proxy.heal()
+    if name == "aio-pika":
+        assert await program.publish(b"after", delay="1h", timeout="1m")

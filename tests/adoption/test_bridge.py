@@ -1,0 +1,191 @@
+"""`mqdelay bridge`, for publishers that set `x-delay`."""
+
+import asyncio
+import time
+
+import pytest
+
+from mqdelay import ConfigurationError
+from mqdelay.backends.rabbitmq import bridge as bridge_module
+from mqdelay.backends.rabbitmq.bridge import Bridge
+from mqdelay.backends.rabbitmq.bridge_topology import BridgeTopology
+from mqdelay.backends.rabbitmq.forwarder import Forwarder
+from tests.support import eventually
+from tests.targets.rabbitmq import LADDERS
+
+everywhere = pytest.mark.targets(*LADDERS)
+once = pytest.mark.targets("rabbitmq-4.3")
+
+BRIDGE = ["bridge", "--from", "delayed", "--to", "events"]
+# What a publisher may put in x-delay, and the milliseconds that the plugin waits for it.
+SPELLINGS = [(700, 700), ("700", 700), ("+0700", 700), (700.9, 700), (0, 0), (-700, 0), ("-700", 0)]
+
+
+async def bridge(site, **options):
+    backend = (await site.client(**options))._backend
+    return Bridge(backend, BridgeTopology(backend.router.topology, "delayed", Forwarder("events"))).running()
+
+
+@pytest.fixture
+async def got(theirs):
+    await theirs.exchange()
+    return await theirs.listen()
+
+
+@pytest.fixture
+async def bridged(site, got):
+    await site.enter_async_context(await bridge(site))
+
+
+@pytest.mark.targets(*LADDERS, "plugin")
+async def test_x_delay_is_read_as_the_plugin_reads_it(site, target, theirs, got):
+    if target.name == "plugin":
+        await theirs.exchange("delayed", "x-delayed-message", **{"x-delayed-type": "fanout"})
+        await (await theirs.channel.get_exchange("events")).bind("delayed")
+    else:
+        await site.enter_async_context(await bridge(site))
+    started = time.time()
+    for index, (written, _) in enumerate(SPELLINGS):
+        await theirs.publish("delayed", b"%d" % index, delay=written)
+    await theirs.publish("delayed", b"none")
+
+    await got.wait_for(len(SPELLINGS) + 1)
+    headers = {message.body: message.headers for message in got}
+    for index, (_, wait_ms) in enumerate(SPELLINGS):
+        assert got.times[b"%d" % index] >= started + wait_ms / 1000
+        assert not wait_ms or headers[b"%d" % index]["x-delay"] == -wait_ms
+
+
+@everywhere
+async def test_a_message_keeps_its_key_and_properties(theirs, got, bridged):
+    copied = await theirs.listen(key="audit", name="audit")
+    properties = {"correlation_id": "c", "message_id": "m", "reply_to": "r", "type": "t", "priority": 2}
+    headers = {"tenant": "a", "nested": {"list": [1]}, "CC": ["audit"]}
+    await theirs.publish("delayed", b"\xff", "any key/é", 200, headers, **properties)
+
+    assert await got.wait_for(1) == await copied.wait_for(1) == [b"\xff"]
+    assert got[0].routing_key == "any key/é"
+    assert {name: getattr(got[0], name) for name in properties} == properties
+    assert {**headers, "x-delay": -200}.items() <= got[0].headers.items()
+
+
+@everywhere
+async def test_odd_messages_are_delivered_on_time_or_set_aside(theirs, got, bridged, caplog):
+    deep = "end"
+    for _ in range(40):
+        deep = {"in": deep}
+    stale = {"mqdelay-to": "topics", "mqdelay-due": "soon", "mqdelay-1s": "9", "mqdelay-key": 1}
+    deliverable = {
+        b"death": {"headers": {"x-death": [1, "a"]}},
+        b"old death": {
+            "headers": {"x-death": [{"queue": "mqdelay.wait.400ms", "reason": "expired", "count": 1}]}
+        },
+        b"stale": {"headers": stale, "timestamp": 1_000_000_000},
+        b"expiring": {"expiration": 0.05},
+        b"urgent": {"priority": 200},
+        b"signed": {"user_id": "guest"},
+        b"keyless": {"key": ""},
+    }
+    started = time.time()
+    await theirs.publish("delayed", b"deep", headers=deep)
+    await theirs.publish("delayed", b"wide", headers={"wide": "w" * 100_000})
+    await theirs.publish("delayed", b"far", delay="9" * 5000)
+    for junk in ["5s", "", True, [400]]:
+        await theirs.publish("delayed", b"junk", delay=junk)
+    for body, options in deliverable.items():
+        await theirs.publish("delayed", body, delay=400, **options)
+
+    assert await got.wait_for(len(deliverable)) == sorted(deliverable)
+    assert min(got.times.values()) >= started + 0.4
+    await theirs.wait_for_depth("mqdelay.unreadable", 7)
+    assert "lose their expiration" in caplog.text
+    assert "Priorities over 4" in caplog.text
+
+
+@everywhere
+async def test_a_consumer_can_send_what_it_received_round_again(theirs, got, bridged):
+    headers = {}
+    for trip in range(1, 4):
+        started = time.time()
+        await theirs.publish("delayed", b"%d" % trip, headers={**headers, "x-delay": 200})
+        await got.wait_for(trip)
+        assert got.times[b"%d" % trip] >= started + 0.2
+        headers = got[-1].headers
+
+
+@everywhere
+async def test_a_binding_back_to_the_source_makes_no_loop(theirs, got, bridged):
+    await (await theirs.channel.get_exchange("delayed")).bind("events", "#")
+    await theirs.publish("delayed", b"once", delay=10)
+    await theirs.wait_for_depth("mqdelay.unreadable", 1)
+    assert await got.wait_for(1) == [b"once"]
+
+
+@everywhere
+async def test_time_spent_waiting_for_a_bridge_is_deducted_by_the_brokers_clock(site, theirs, got):
+    async with await bridge(site):
+        pass
+    started = time.time()
+    await theirs.publish("delayed", b"late", delay=4000, expiration=0.1)
+    await asyncio.sleep(3)
+    ahead = await bridge(site, clock=lambda: time.time_ns() + 3600 * 10**9)
+    async with ahead:
+        await got.wait_for(1)
+
+    assert got.times[b"late"] >= started + 4
+    assert "mqdelay.wait.4s" not in [death["queue"] for death in got[0].headers["x-death"]]
+
+
+@everywhere
+@pytest.mark.parametrize("kind", ["topic", "headers", "direct"])
+async def test_the_source_may_exist_already(site, theirs, got, kind):
+    await theirs.exchange("delayed", kind)
+    if kind == "direct":
+        with pytest.raises(ConfigurationError, match="of type direct"):
+            await site.enter_async_context(await bridge(site))
+    else:
+        async with await bridge(site):
+            await theirs.publish("delayed", b"1", "a.b.c", 10, {"any": 1})
+            assert await got.wait_for(1) == [b"1"]
+
+
+@once
+async def test_a_source_that_is_made_anew_is_bound_again(site, theirs, got, monkeypatch):
+    monkeypatch.setattr(bridge_module, "_UPKEEP_SECONDS", 0.2)
+
+    async def arrives():
+        await theirs.publish("delayed", b"1")
+        return got
+
+    async with await bridge(site):
+        await theirs.channel.exchange_delete("delayed")
+        await theirs.exchange("delayed", "fanout")
+        await eventually(arrives)
+
+
+@pytest.mark.targets("rabbitmq-3.10", "rabbitmq-4.3")
+async def test_several_run_at_once_and_a_kill_loses_nothing(site, theirs, got):
+    killed, stopped = site.process(*BRIDGE), site.process(*BRIDGE)
+    await theirs.wait_for_bridges(2)
+    sent = {}
+
+    async def send(body):
+        sent[body] = time.time()
+        await theirs.publish("delayed", body, delay=300)
+
+    for batch in range(6):
+        await asyncio.gather(*(send(b"%d.%d" % (batch, n)) for n in range(200)))
+        if batch == 3:
+            killed.kill()
+
+    await eventually(lambda: len(got.times) == len(sent))
+    assert all(got.times[body] >= at + 0.3 for body, at in sent.items())
+    stopped.terminate()
+    assert await asyncio.to_thread(stopped.wait, 60) == 0
+
+
+@once
+async def test_a_wrong_command_names_its_fault(site, command):
+    assert "'events' does not exist" in await command(*BRIDGE, status=1)
+    assert "of its own" in await command("bridge", "--from", "events", "--to", "events", status=2)
+    assert "?delay=plugin" in await command(*BRIDGE, url=f"{site.url}?delay=plugin", status=1)
