@@ -19,8 +19,8 @@ T = TypeVar("T")
 
 GROUP_HELP = "A group, or its worker, as in app:worker."
 
-Group = Annotated[str | None, typer.Argument(metavar="[GROUP]", help=f"{GROUP_HELP} [default: all]")]
-Topic = Annotated[str | None, typer.Argument(metavar="[TOPIC]", help="[default: all]")]
+Group = Annotated[str | None, typer.Argument(metavar="GROUP", help=f"{GROUP_HELP} [default: all]")]
+Topic = Annotated[str | None, typer.Argument(metavar="TOPIC", help="[default: all]")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and change nothing.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]

@@ -20,6 +20,7 @@ from mqdelay.backends.seam import Envelope, Inbox
 
 _PAGE_SIZE = 200
 _LULL_SECONDS = 0.25
+_RETURN_STEP = 32
 _RETURN_SECONDS = 3.0
 
 
@@ -68,9 +69,11 @@ class _Pass:
         await asyncio.sleep(0)  # The acks leave.
         held = list(self._reader.unsettled)
         expected = await self._depth() + len(held)
-        # Page by page, since the broker takes a channel's consumers in no particular order.
-        for count in sorted({bisect_right(held, end) for end in self._page_ends} - {0}):
+        # In small steps, each within a page, since the broker shuffles what it gets back in one go.
+        steps = {bisect_right(held, end) for end in self._page_ends} | set(range(0, len(held), _RETURN_STEP))
+        for count in sorted(steps - {0}):
             self._channel.pika.basic_nack(held[count - 1], multiple=True, requeue=True)
+            await self._depth()
         # Requeueing is not confirmed, so watch for it; not for long, as someone else may be reading.
         with suppress(TimeoutError):
             async with asyncio.timeout(_RETURN_SECONDS):
