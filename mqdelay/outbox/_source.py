@@ -5,7 +5,7 @@ A row is never found by comparing its number with the last one sent, so a slow c
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from mqdelay._clock import Clock
 from mqdelay._errors import ConfigurationError
@@ -47,15 +47,12 @@ class Source(ABC):
         self._database = database
         self._table = Table(database.namespace)
         self._connections = Pool(database.open, 1)
-        self._same_key = f"""SELECT 1 FROM {self._table.name} AS other
-            WHERE other.topic = this.topic AND other.key = this.key"""
+        self._has_later, has_earlier = self._has_neighbour(">"), self._has_neighbour("<")
         # Only a key's oldest row is sent, so no two are ever on their way at once, whichever relays have
         # them. A superseded row is not sent, and need not wait its turn.
-        self._claimable = f"""FROM {self._table.name} AS this WHERE next_try_ms <= @now AND (
-                key IS NULL
-                OR EXISTS ({self._same_key} AND other.seq > this.seq)
-                OR NOT EXISTS ({self._same_key} AND other.seq < this.seq)
-            ) ORDER BY next_try_ms, seq"""
+        self._claimable = f"""FROM {self._table.name} AS this
+            WHERE next_try_ms <= @now AND (key IS NULL OR {self._has_later} OR NOT {has_earlier})
+            ORDER BY next_try_ms, seq"""
 
     @abstractmethod
     async def watch(self, wake: Callable[[], None]) -> None:
@@ -63,6 +60,13 @@ class Source(ABC):
 
     @abstractmethod
     def _create_table(self) -> list[str]: ...
+
+    @abstractmethod
+    def _has_neighbour(self, side: Literal["<", ">"]) -> str:
+        """Whether an earlier or a later row has the key of `this`.
+
+        It must use the key index whatever the statistics say, since a backlog makes them wrong.
+        """
 
     async def prepare(self) -> None:
         read_version = Statement(self._table.read_version)
@@ -105,8 +109,7 @@ class Source(ABC):
         keyed = ", ".join(str(claim.seq) for claim in claims if claim.operation.key is not None)
         if not keyed:
             return set()
-        query = f"""SELECT seq FROM {self._table.name} AS this
-            WHERE seq IN ({keyed}) AND EXISTS ({self._same_key} AND other.seq > this.seq)"""
+        query = f"SELECT seq FROM {self._table.name} AS this WHERE seq IN ({keyed}) AND {self._has_later}"
         [rows] = await self._run([Statement(query)], "read")
         return {seq for (seq,) in rows}
 
@@ -149,6 +152,14 @@ class _PostgresSource(Source):
     def _create_table(self) -> list[str]:
         return self._table.create_in_postgres()
 
+    def _has_neighbour(self, side: Literal["<", ">"]) -> str:
+        way = "DESC" if side == "<" else "ASC"
+        return f"""coalesce((
+            SELECT topic = this.topic AND key = this.key FROM {self._table.name}
+            WHERE key IS NOT NULL AND (topic, key, seq) {side} (this.topic, this.key, this.seq)
+            ORDER BY topic {way}, key {way}, seq {way} LIMIT 1
+        ), FALSE)"""
+
 
 class _SQLiteSource(Source):
     _database: "SQLite"
@@ -170,6 +181,12 @@ class _SQLiteSource(Source):
 
     def _create_table(self) -> list[str]:
         return self._table.create_in_sqlite()
+
+    def _has_neighbour(self, side: Literal["<", ">"]) -> str:
+        return f"""EXISTS (
+            SELECT 1 FROM {self._table.name} INDEXED BY {self._table.key_index}
+            WHERE topic = this.topic AND key = this.key AND seq {side} this.seq
+        )"""
 
 
 def open_source(url: str, timeout: float) -> Source:

@@ -52,6 +52,7 @@ class Table:
     def __init__(self, namespace: str) -> None:
         self.channel = f"{check_namespace(namespace)}_outbox"
         self.name = f'"{self.channel}"'
+        self.key_index = f'"{self.channel}_bykey"'
         # Unlike a row, a view is seen from any snapshot, and outlasts a dump of the schema alone.
         self.version = f'"{self.channel}_version"'
         self.read_version = f"SELECT version FROM {self.version}"
@@ -110,6 +111,6 @@ class Table:
                 error TEXT
             )""",
             f'CREATE INDEX {if_missing} "{self.channel}_next" ON {self.name} (next_try_ms, seq)',
-            f"""CREATE INDEX {if_missing} "{self.channel}_bykey"
+            f"""CREATE INDEX {if_missing} {self.key_index}
                 ON {self.name} (topic, key, seq) WHERE key IS NOT NULL""",
         ]
