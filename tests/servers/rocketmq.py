@@ -24,6 +24,7 @@ from .base import DOCKER_DIR, LOOPBACK, Server
 GRPC = 8081
 CONF = "/opt/rocketmq/conf"
 CREATE_TOPIC, UPDATE_CONFIG, CREATE_GROUP, RESET_OFFSET = 17, 25, 200, 222
+CREATE_USER, CREATE_ACL = 3001, 3006
 
 
 class RocketMQ(Server):
@@ -85,6 +86,16 @@ class RocketMQ(Server):
 
     def reconfigure(self, broker_conf: str) -> None:
         self._tell_brokers(UPDATE_CONFIG, broker_conf)
+
+    def add_user(self, name: str, password: str, grants: dict[str, list[str]]) -> None:
+        """`grants` gives the actions allowed on each resource, as in `{"Topic:orders": ["Pub"]}`."""
+        user = {"username": name, "password": password, "userType": "Normal"}
+        entries = [
+            {"resource": on, "actions": actions, "decision": "Allow"} for on, actions in grants.items()
+        ]
+        acl = {"subject": f"User:{name}", "policies": [{"policyType": "Custom", "entries": entries}]}
+        self._tell_brokers(CREATE_USER, json.dumps(user), username=name)
+        self._tell_brokers(CREATE_ACL, json.dumps(acl), subject=acl["subject"])
 
     def _create_topic(self, name: str, queues: int) -> None:
         self._tell_brokers(

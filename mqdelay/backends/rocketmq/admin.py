@@ -48,8 +48,8 @@ class RocketAdmin:
             try:
                 await _put_back(list(reader.keeper.held))
             finally:
-                lost_acks = await reader.close()
-            if lost_acks:
+                await reader.close(self._proxy.timeout)
+            if lost_acks := reader.keeper.unconfirmed_acks:
                 raise Unavailable(
                     f"RocketMQ did not confirm {lost_acks} changes: list the dead letters again"
                 )

@@ -60,7 +60,8 @@ class RocketBackend:
         self, inbox: Inbox, capacity: int, deliver: Callable[[Delivery], None]
     ) -> RocketSubscription:
         reader = self._new_reader(inbox, self._lease_seconds)
-        subscription = RocketSubscription(reader, await self._proxy.insist(reader.join), capacity, deliver)
+        brokers = await self._proxy.insist(reader.join)
+        subscription = RocketSubscription(reader, brokers, capacity, deliver, self._proxy.timeout)
         self._subscriptions.add(subscription)
         return subscription
 
@@ -83,6 +84,6 @@ class RocketBackend:
                 await reader.join()
             except NotSetUp as error:
                 missing.append(error.what)
-            await reader.close()
+            await reader.close(self._proxy.timeout)
         if missing:
             raise NotSetUp(missing[0], self._topology.advice(inboxes, topics))

@@ -87,16 +87,18 @@ class Keeper:
         self._all_acked.clear()
         self._wake.set()
 
-    async def close(self, timeout: float) -> int:
-        """Send the last acks, and tell how many never reached the server."""
+    @property
+    def unconfirmed_acks(self) -> int:
+        return self._lost_acks + len(self._acks)
+
+    async def close(self) -> None:
+        """Send the last acks. The caller bounds the time."""
         self.held.clear()
         try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(timeout):
-                    await self._all_acked.wait()
+            await self._all_acked.wait()
         finally:
+            self._all_acked.set()
             await cancel_and_wait(self._task)
-        return self._lost_acks + len(self._acks)
 
     async def _keep(self) -> None:
         backoff = Backoff()

@@ -130,7 +130,7 @@ class Proxy:
                         trouble = str(error)
                     await backoff.pause()
         except TimeoutError:
-            raise Unavailable(f"{trouble} (gave up after {self.timeout:g}s)") from None
+            raise Unavailable(f"gave up after {self.timeout:g}s: {trouble}") from None
 
     async def close(self) -> None:
         self._closed = True

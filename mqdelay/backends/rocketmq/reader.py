@@ -1,22 +1,25 @@
 """An inbox's consumer group, reading either its topic or its dead letters."""
 
+import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from mqdelay._clock import Clock
-from mqdelay._errors import ConfigurationError, MqdelayError
+from mqdelay._errors import ConfigurationError, MqdelayError, Unavailable
 from mqdelay.backends.rocketmq.leases import Keeper, Lease
 from mqdelay.backends.rocketmq.protocol import ANY_TAG, MAX_BATCH, SIMPLE_CONSUMER, to_time
 from mqdelay.backends.rocketmq.proxy import Proxy, new_client_id
 from mqdelay.backends.rocketmq.publisher import Publisher
-from mqdelay.backends.rocketmq.topology import Topology
+from mqdelay.backends.rocketmq.topology import REDELIVERIES, Topology
 from mqdelay.backends.rocketmq.wire import decode
 from mqdelay.backends.seam import Inbox
 
 LONGEST_POLL_SECONDS = 5
 """By default a proxy stretches a shorter wait to this."""
 _DEFAULT_MAX_ATTEMPTS = 17
+_ECHO = REDELIVERIES - 1
+"""A proxy replaces this number with the group's own, if it can find the group."""
 
 
 class NotSetUp(ConfigurationError):
@@ -61,11 +64,14 @@ class Reader:
                 raise self._not_set_up(f"topic {topic}")
         subscription = {"group": self._group, "entries": [{"topic": self._topic, "filter": ANY_TAG}]}
         settings = {"client_type": SIMPLE_CONSUMER, "subscription": subscription}
+        settings["retry"] = {"max_attempts": _ECHO}
         replies = await self._proxy.call("Telemetry", {"settings": settings}, self._client_id)
         self._joined = True
-        # A missing group shows only by its default settings, as does one that the broker made up itself.
-        if replies[0].settings.retry.max_attempts <= _DEFAULT_MAX_ATTEMPTS:
-            raise self._not_set_up(f"consumer group {self._group['name']} with mqdelay's settings")
+        max_attempts, group = replies[0].settings.retry.max_attempts, f"consumer group {self._group['name']}"
+        if max_attempts == _ECHO:  # The proxy asks just one broker, which may be down.
+            raise Unavailable(str(self._not_set_up(group)))
+        if max_attempts <= _DEFAULT_MAX_ATTEMPTS:  # The broker made the group up when it was asked for it.
+            raise self._not_set_up(f"{group} with mqdelay's settings")
         return brokers[self._topic["name"]]
 
     async def receive(self, broker: str, count: int, wait_ms: int) -> Sequence[Lease]:
@@ -88,14 +94,14 @@ class Reader:
                     lease.ack()
         return leases
 
-    async def close(self) -> int:
-        """Returns how many acks never reached the server. Never raises."""
-        lost_acks = await self.keeper.close(self._proxy.timeout)
-        if self._joined and not lost_acks:
-            self._joined = False
-            with suppress(MqdelayError):
-                await self._proxy.call("NotifyClientTermination", {"group": self._group}, self._client_id)
-        return lost_acks
+    async def close(self, seconds: float) -> None:
+        """Never raises."""
+        joined, self._joined = self._joined, False
+        with suppress(MqdelayError, TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.keeper.close()
+                if joined:
+                    await self._proxy.call("NotifyClientTermination", {"group": self._group}, self._client_id)
 
     async def _call(self, method: str, request: dict[str, Any]) -> list[Any]:
         request = {"group": self._group, "topic": self._topic, **request}

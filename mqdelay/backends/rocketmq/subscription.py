@@ -1,5 +1,6 @@
 import asyncio
 import logging
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -21,11 +22,17 @@ class RocketSubscription:
     """Keeps a long poll open on each of the topic's brokers, while there is room."""
 
     def __init__(
-        self, reader: Reader, brokers: set[str], capacity: int, deliver: Callable[[Delivery], None]
+        self,
+        reader: Reader,
+        brokers: set[str],
+        capacity: int,
+        deliver: Callable[[Delivery], None],
+        timeout: float,
     ) -> None:
         self._reader = reader
         self._capacity = capacity
         self._deliver = deliver
+        self._timeout = timeout
         self._name = ":".join(reader.inbox)
         self._delivered: set[Lease] = set()
         self._changed = asyncio.Event()
@@ -50,14 +57,15 @@ class RocketSubscription:
         await cancel_and_wait(self._rejoining)
 
     async def close(self) -> None:
+        deadline = time.monotonic() + self._timeout
         await self.stop()
         try:
             # The broker knows nothing of a cancelled poll, and would hide the next messages for a lease.
             if polls := [poller for broker, poller in self._pollers.items() if broker not in self._failing]:
-                await asyncio.wait(polls, timeout=LONGEST_POLL_SECONDS + 1)
+                await asyncio.wait(polls, timeout=min(LONGEST_POLL_SECONDS + 1, self._timeout))
         finally:
             await cancel_and_wait(*self._pollers.values())
-            await self._reader.close()
+            await self._reader.close(deadline - time.monotonic())
 
     @property
     def _room(self) -> int:

@@ -14,9 +14,13 @@ export NAMESRV_ADDR="${NAMESRV_ADDR:?set it to the name server, as in localhost:
 CLUSTER="${CLUSTER:-DefaultCluster}"
 """
 _PREAMBLE = """\
-set -e  # mqadmin exits with 0 even when it fails, so grep checks what it says.
-topics=$(mqadmin topicList)
-echo "$topics" | grep -qx "$CLUSTER" || { echo "No cluster is called $CLUSTER: set CLUSTER" >&2; exit 1; }
+expect() {  # mqadmin exits with 0 even when it fails, so check what it says.
+  want=$1; shift
+  for try in 1 2 3; do said=$("$@"); case $said in *"$want"*) return ;; esac; done
+  echo "Stopped, since this did not say '$want': $*" >&2; exit 1
+}
+expect "$CLUSTER" mqadmin topicList
+topics=$said
 missing() { ! echo "$topics" | grep -qx -- "$1"; }
 """
 
@@ -49,7 +53,7 @@ mqadmin deleteTopic -c "$CLUSTER" -t {self.dead_topic(inbox)}
 
     def advice(self, inboxes: Sequence[Inbox], topics: Sequence[str] = ()) -> str:
         script = self.setup_script(inboxes, topics)
-        return f"Run these commands, and give the proxy 20s to notice:\n\n{script}"
+        return f"If its brokers are up, run these commands and give the proxy 20s to notice:\n\n{script}"
 
     def _name(self, *parts: str) -> str:
         # RocketMQ's names are short and have no dots, so it is the digest that keeps them apart.
@@ -62,7 +66,7 @@ mqadmin deleteTopic -c "$CLUSTER" -t {self.dead_topic(inbox)}
         return f"""\
 # Topic {topic}
 if missing {name}; then
-  mqadmin updateTopic -c "$CLUSTER" -t {name} -a +message.type=DELAY | grep success
+  expect success mqadmin updateTopic -c "$CLUSTER" -t {name} -a +message.type=DELAY
 fi
 """
 
@@ -71,10 +75,10 @@ fi
         group, dead = self.group(inbox), self.dead_topic(inbox)
         return f"""\
 # Group {inbox.group} on topic {inbox.topic}
-mqadmin updateSubGroup -c "$CLUSTER" -g {group} -r {REDELIVERIES} | grep success
+expect success mqadmin updateSubGroup -c "$CLUSTER" -g {group} -r {REDELIVERIES}
 if missing {dead}; then
-  mqadmin resetOffsetByTime -g {group} -t {self.topic(inbox.topic)} -s 0 | grep '#offset'
-  mqadmin updateTopic -c "$CLUSTER" -t {dead} -r 1 -w 1 -a +message.type=DELAY | grep success
-  mqadmin resetOffsetByTime -g {group} -t {dead} -s 0 | grep '#offset'
+  expect '#offset' mqadmin resetOffsetByTime -g {group} -t {self.topic(inbox.topic)} -s 0
+  expect success mqadmin updateTopic -c "$CLUSTER" -t {dead} -r 1 -w 1 -a +message.type=DELAY
+  expect '#offset' mqadmin resetOffsetByTime -g {group} -t {dead} -s 0
 fi
 """

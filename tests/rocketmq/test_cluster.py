@@ -1,0 +1,140 @@
+"""A server as strict as a real one: two brokers behind a proxy, credentials, TLS, and a low ceiling."""
+
+import asyncio
+import json
+import secrets
+from functools import partial
+
+import pytest
+
+from mqdelay import Client, ConfigurationError, NotSent, Outgoing, Reject, Unsupported
+from mqdelay.backends.seam import Inbox
+from tests.servers.rocketmq import RocketMQ
+from tests.support import Recorder, Site, eventually, wait_for_dead
+from tests.targets import with_options
+
+pytestmark = pytest.mark.xdist_group("rocketmq")
+
+AUTH = "org.apache.rocketmq.auth"
+BROKER_CONF = f"""
+autoCreateTopicEnable=false
+autoCreateSubscriptionGroup=false
+# Otherwise a new group starts at the beginning of a young topic, and only of a young one.
+initPopOffsetByCheckMsgInMem=false
+authenticationMetadataProvider={AUTH}.authentication.provider.LocalAuthenticationMetadataProvider
+authorizationMetadataProvider={AUTH}.authorization.provider.LocalAuthorizationMetadataProvider
+initAuthenticationUser={json.dumps({"username": "app", "password": "hunter/2"})}
+"""
+PROXY_CONF = {
+    "maxDelayTimeMills": 3000,
+    "topicRouteServiceCacheRefreshSeconds": 1,
+    "topicConfigCacheRefreshSeconds": 1,
+    "authenticationEnabled": True,
+    "authorizationEnabled": True,
+    "authenticationMetadataProvider": "org.apache.rocketmq.proxy.auth.ProxyAuthenticationMetadataProvider",
+    "authorizationMetadataProvider": "org.apache.rocketmq.proxy.auth.ProxyAuthorizationMetadataProvider",
+}
+
+
+@pytest.fixture
+def cluster(shared_server):
+    return shared_server("rocketmq-cluster", partial(RocketMQ, BROKER_CONF, brokers=2, **PROXY_CONF))
+
+
+@pytest.fixture
+async def site(cluster, tmp_path, no_leaked_tasks):
+    namespace, cafile = f"t{secrets.token_hex(4)}", tmp_path / "ca.pem"
+    cluster.authority.cert_pem.write_to_path(cafile)
+    cluster.set_up(namespace, ["order"], ["a", "b"])
+    url = cluster.url.replace("127.0.0.1", "app:hunter%2F2@localhost")
+    async with Site(with_options(url, namespace=namespace, cafile=cafile), tmp_path) as site:
+        yield site
+
+
+async def test_a_delay_past_the_ceiling_is_chained_for_each_group_at_no_cost(site, mq):
+    a, b = await asyncio.gather(site.record("a", retry=[]), site.record("b", retry=[]))
+    receipts = await mq.publish_many(Outgoing("order", n, delay="10s") for n in range(20))
+    await asyncio.gather(a.wait_for(20), b.wait_for(20))
+    for seen in (a, b):
+        assert sorted(await seen.up_to_now(mq)) == list(range(20))
+        assert {(m.id, m.due_at, m.attempt) for m in seen.messages} >= {(r.id, r.due_at, 1) for r in receipts}
+
+
+@pytest.mark.timeout(400)
+async def test_the_printed_commands_keep_the_backlog_and_can_be_run_again(site, mq, cluster):
+    backend, inbox = mq._backend, Inbox("new.group", "new.topic")
+
+    async def run_printed(inboxes, topics):
+        with pytest.raises(Unsupported) as missing:
+            await backend.set_up(inboxes, topics)
+        await asyncio.to_thread(cluster.shell, str(missing.value).partition("\n\n")[2])
+        await eventually(partial(is_set_up, inboxes, topics))
+
+    async def is_set_up(inboxes, topics):
+        try:
+            await backend.set_up(inboxes, topics)
+        except Unsupported:
+            return False
+        return True
+
+    def act(message):
+        if message.body in range(10):
+            raise Reject
+
+    await run_printed([], [inbox.topic])
+    await mq.publish_many(Outgoing(inbox.topic, n) for n in range(100))
+    await run_printed([inbox], [])
+    seen = Recorder(inbox.group, [inbox.topic], act=act)
+    await site.run(seen.worker)
+    await seen.wait_for(100)
+    assert len(await wait_for_dead(mq, 10, *inbox)) == 10
+
+    await asyncio.to_thread(cluster.shell, backend.setup_script([inbox], []))
+    assert sorted(await seen.up_to_now(mq, "2s", inbox.topic)) == list(range(100))
+
+    with pytest.raises(Unsupported) as removal:
+        await backend.admin.remove(inbox)
+    await asyncio.to_thread(cluster.shell, str(removal.value).partition("\n\n")[2])
+
+    async def is_gone():
+        return not await is_set_up([inbox], [])
+
+    await eventually(is_gone)
+
+
+async def test_the_documented_permissions_are_enough(site, mq, cluster):
+    names, inbox = mq._backend._topology, Inbox("a", "order")
+    topic, dead = f"Topic:{names.topic('order')}", f"Topic:{names.dead_topic(inbox)}"
+    cluster.add_user("publisher", "hunter/2", {topic: ["Pub"]})
+    grants = {topic: ["Pub", "Sub"], dead: ["Pub", "Sub"], f"Group:{names.group(inbox)}": ["Sub"]}
+    cluster.add_user("worker", "hunter/2", grants)
+
+    publisher = await site.client(site.url.replace("app:", "publisher:"))
+    await publisher.publish("order", 0, delay="100ms")
+    with pytest.raises(ConfigurationError, match="refused the credentials"):
+        await site.run(Recorder().worker, site.url.replace("app:", "publisher:"))
+    worker_url = site.url.replace("app:", "worker:")
+    await site.record(url=worker_url, act=lambda message: 1 / message.body, retry=["10ms"])
+    [letter] = await wait_for_dead(await site.client(worker_url), 1)
+    assert letter.attempt == 2
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "complaint"),
+    [
+        ("hunter%2F2", "hunter3", "refused the credentials"),
+        ("app:hunter%2F2@", "", "refused the credentials"),
+        ("localhost", "127.0.0.1", "not trusted"),
+        ("ca.pem", "absent.pem", "cannot be read"),
+    ],
+)
+async def test_wrong_credentials_and_certificates_are_named(site, right, wrong, complaint):
+    url = site.url.replace(right, wrong)
+    with pytest.raises(ConfigurationError, match=complaint) as failure:
+        await site.client(url)
+    assert "hunter" not in str(failure.value)
+
+    mq = Client(url)
+    site.push_async_callback(mq.close)
+    with pytest.raises(NotSent, match=complaint):
+        await mq.publish("order", 1)
