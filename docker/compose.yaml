@@ -3,6 +3,7 @@
 #   docker compose -f docker/compose.yaml up --wait            amqp://guest:guest@127.0.0.1/
 #   docker compose -f docker/compose.yaml up --wait redis      redis://127.0.0.1
 #   docker compose -f docker/compose.yaml up --wait postgres   postgresql://postgres:postgres@127.0.0.1/postgres
+#   docker compose -f docker/compose.yaml up --wait rocketmq   rocketmq://127.0.0.1 (see docs/rocketmq.md)
 name: mqdelay
 
 services:
@@ -50,7 +51,22 @@ services:
       interval: 2s
       retries: 60
 
+  rocketmq:
+    profiles: [rocketmq]
+    image: mqdelay-test:rocketmq # Run docker/rocketmq/build-image first.
+    pull_policy: never
+    stop_grace_period: 1m
+    ports:
+      - 127.0.0.1:8081:8081
+    volumes:
+      - rocketmq:/data
+    healthcheck:
+      test: [CMD, bash, -c, ": < /dev/tcp/127.0.0.1/8081"]
+      interval: 2s
+      retries: 60
+
 volumes:
   rabbitmq:
   redis:
   postgres:
+  rocketmq:
