@@ -99,6 +99,8 @@ async def test_everything_works_with_no_configure_rights(site, server, theirs, c
         for arguments, url in steps:
             await command("setup", *arguments, url=url)
         assert objects(server, site.url) == imported
+        backup = server.api("GET", f"definitions/{vhost(site.url)}")  # Nothing of ours may spoil one.
+        await asyncio.to_thread(server.api, "POST", f"definitions/{vhost(site.url)}", backup)
 
 
 @pytest.mark.targets(*LADDERS)

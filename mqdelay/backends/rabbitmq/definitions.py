@@ -12,7 +12,8 @@ def definitions(parts: Iterable[Part], vhost: str) -> str:
     sections: dict[str, list[dict[str, Any]]] = {"exchanges": [], "queues": [], "bindings": []}
     for part in parts:
         for declaration in part.declarations:
-            if not isinstance(declaration, UsersExchange):
+            # The file cannot hold a null. One binding has it, and a bridge makes that as it starts.
+            if not isinstance(declaration, UsersExchange) and None not in declaration.arguments.values():
                 section, fields = _entry(declaration)
                 entry = {**fields, "vhost": vhost, "arguments": dict(declaration.arguments)}
                 if entry not in sections[section]:
