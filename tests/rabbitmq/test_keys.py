@@ -39,6 +39,15 @@ async def test_a_worker_reads_further_back_for_an_older_message(site, mq):
     assert await seen.up_to_now(mq, "2500ms") == ["recent", "old"]
 
 
+@on_one_broker
+async def test_reading_further_back_does_not_fail_a_check_in_progress(site, mq, caplog):
+    await declare(mq)
+    await mq.publish("order", "recent", key="recent")
+    await (await site.client(clock=days_ahead(-30))).publish("order", "old", key="old")
+    assert sorted(await (await site.record()).wait_for(2)) == ["old", "recent"]
+    assert "cannot reach the key records" not in caplog.text
+
+
 async def test_a_record_is_found_when_every_clock_is_ahead_of_the_brokers(site):
     mq = await site.client(clock=days_ahead(1))
     await mq.publish_many(Outgoing("order", key, key=key) for key in ["kept", "cancelled"])

@@ -53,8 +53,7 @@ class KeyStream:
         if hint := _VERSION.fullmatch(version):
             # A publisher's clock may be wrong, so only the whole stream can say that a record is gone.
             for since_ms in (min(int(hint[1], 16), self._clock.now_ms()) - _HINT_MARGIN_MS, 0):
-                follower = await self._follow(max(0, since_ms))
-                if (is_current := await follower.is_current(key, version)) is not None:
+                if (is_current := await self._look_since(max(0, since_ms), key, version)) is not None:
                     return is_current
         raise KeyUnverifiable(
             f"{self._part.name} no longer has its record; they last {HORIZON_MS // DAY_MS} days"
@@ -72,6 +71,15 @@ class KeyStream:
         except PublishError as error:
             raise Unavailable(f"cannot write to {self._part.name}: {error.reason}") from None
         return [None] * len(records)
+
+    async def _look_since(self, since_ms: int, key: str, version: str) -> bool | None:
+        while True:
+            follower = await self._follow(since_ms)
+            try:
+                return await follower.is_current(key, version)
+            except Unavailable:
+                if follower is self._follower:  # Otherwise another check has replaced it, to read more.
+                    raise
 
     async def _follow(self, since_ms: int) -> KeyFollower:
         async with self._reopening:
