@@ -55,13 +55,12 @@ def check_label(kind: str, text: str) -> str:
     return text
 
 
-def check_body(body: bytes) -> bytes:
-    if len(body) > MAX_BODY_BYTES:
+def check_body_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
         raise InvalidArgument(
-            f"the body is {len(body):,} bytes and the limit is {MAX_BODY_BYTES:,}: "
+            f"the body is {size:,} bytes and the limit is {MAX_BODY_BYTES:,}: "
             "store the data elsewhere and publish a reference to it"
         )
-    return body
 
 
 def steers_delivery(header: str) -> bool:
@@ -103,6 +102,8 @@ def _header_value_size(name: str, value: HeaderValue) -> int:
 
 
 def _size(kind: str, text: str) -> int:
+    if len(text) > MAX_HEADER_BYTES:  # Over every limit already, so not worth a copy.
+        return len(text)
     if _UNSTORABLE.search(text):
         raise InvalidArgument(f"{kind} holds a NUL or a lone surrogate, which servers cannot store")
     return len(text.encode())

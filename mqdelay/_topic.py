@@ -6,9 +6,11 @@ from typing import Any, Generic, TypeVar, cast, overload
 from pydantic_core import ValidationError, from_json, to_json
 
 from mqdelay._errors import InvalidArgument
-from mqdelay._limits import check_body, check_name
+from mqdelay._limits import check_body_size, check_name
 
 T = TypeVar("T")
+
+_FLAT = (bytes, bytearray, memoryview, str)
 
 
 class Topic(Generic[T]):
@@ -35,12 +37,15 @@ class Topic(Generic[T]):
         return f"Topic({self.name!r}, {getattr(self.type, '__name__', self.type)})"
 
     def encode(self, body: T) -> bytes:
+        if isinstance(body, _FLAT) and self.type in (bytes, str, Any):
+            check_body_size(len(body))  # Before it is copied.
         try:
             data = self._serialize(body)
         except ValueError as error:
             raise self._misfit(error) from error
+        check_body_size(len(data))
         # What no worker could read back, such as NaN, is better refused now than found dead later.
-        self.decode(check_body(data))
+        self.decode(data)
         return data
 
     def decode(self, data: bytes) -> T:
