@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: test lint demo bench lock images
+.PHONY: test lint chaos soak demo bench lock images
 
 test: $(INSTALLED)
 	$(BIN)/pytest -n 3 --dist loadgroup $(ARGS)
@@ -12,6 +12,12 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+chaos: $(INSTALLED)
+	$(BIN)/python -m chaos $(ARGS)
+
+soak: $(INSTALLED)
+	$(BIN)/python -m chaos --soak $(ARGS)
 
 demo: $(INSTALLED)
 	@$(BIN)/python examples/demo.py

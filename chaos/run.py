@@ -1,0 +1,121 @@
+"""Running one scenario: start, inflict the faults, let everything arrive, and judge."""
+
+import logging
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from chaos.checker import Checker, leaks, levels, recovery
+from chaos.faults import Harm
+from chaos.history import Dead, End, Fault, History, Publish, Sample
+from chaos.processes.stage import TOPIC
+from chaos.scenarios import Scenario
+from chaos.world import World
+from mqdelay import BlockingClient
+from mqdelay.admin import BlockingAdmin
+from tests.servers import RabbitMQ
+
+_log = logging.getLogger("chaos")
+
+RECOVERY_PATIENCE_SECONDS = 90
+# Longer than a skew, and than the 180 s that RabbitMQ may wait before it forwards a message again.
+DRAIN_PATIENCE_SECONDS = 200
+STRAGGLER_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class Result:
+    figures: dict[str, float]
+    violations: dict[str, list]
+    levels: dict[tuple[str, str], tuple[float, float]]
+
+
+def run(scenario: Scenario, seed: int, folder: Path) -> Result:
+    folder.mkdir(parents=True)
+    with World(folder, str(seed), scenario.rate) as world:
+        scenario.build(world)
+        schedule = [*scenario.first, *world.random.sample(scenario.shuffled, len(scenario.shuffled))]
+        schedule += scenario.last
+        try:
+            world.start()
+            _await_delivery(world, time.time())
+            started = time.time()
+            for number, harm in enumerate(schedule, 1):
+                _inflict(world, harm)
+                time.sleep(max(0, started + scenario.soak_seconds * number / len(schedule) - time.time()))
+                if scenario.soak_seconds:
+                    _sample_broker(world)
+            _drain(world)
+        finally:
+            for number, server in enumerate(world.servers, 1):
+                (folder / f"server-{number}.log").write_text(server.logs())
+    return _judge(scenario, world)
+
+
+def _inflict(world: World, harm: Harm) -> None:
+    time.sleep(world.random.uniform(1, 3))
+    began = time.time()
+    harm.inflict(world)
+    fault = Fault(began, harm.name, time.time())
+    world.record(fault)
+    seconds = _await_delivery(world, fault.healed_at)
+    details = (world.folder.name, harm.name, fault.healed_at - began, seconds, os.getloadavg()[0])
+    _log.info("%s: %s took %.1fs; delivering %.1fs later, at load %.1f", *details)
+
+
+def _await_delivery(world: World, since: float) -> float:
+    patience = RECOVERY_PATIENCE_SECONDS
+    world.wait_for(lambda history: recovery(history, since, world.ends) < patience, patience, pause=0.5)
+    return recovery(world.history, since, world.ends)
+
+
+def _sample_broker(world: World) -> None:
+    if isinstance(broker := world.servers[0], RabbitMQ):
+        totals = broker.api("GET", "overview")["object_totals"]
+        gauges = {name: totals[name] for name in ("connections", "channels", "consumers")}
+        world.record(Sample(time.time(), "broker", gauges))
+
+
+def _drain(world: World) -> None:
+    def all_arrived(history: History) -> bool:
+        missing = set(Checker(history, world.groups).lost())
+        if missing and missing <= {(end.id, end.group) for end in history[End] if end.verdict == "reject"}:
+            _record_dead_letters(world)
+        return not missing
+
+    for publisher in world.roles["publisher"]:
+        publisher.terminate()
+    # What should not arrive must have its chance to.
+    last_due = max(publish.due for publish in world.history[Publish])
+    time.sleep(max(0, last_due - time.time()) + STRAGGLER_SECONDS)
+    _record_dead_letters(world)
+    world.wait_for(all_arrived, DRAIN_PATIENCE_SECONDS, pause=3)
+    for process in world.roles["daemon"] + world.roles["worker"]:
+        process.terminate()
+    _record_dead_letters(world)
+
+
+def _record_dead_letters(world: World) -> None:
+    if not any(end.verdict == "reject" for end in world.history[End]):
+        return  # A bridge's consumer has no dead letters to list.
+    with BlockingClient(world.url, timeout="30s") as mq:
+        for group in world.groups:
+            letters = BlockingAdmin(mq).dead_letters(group, TOPIC, limit=None)
+            world.record(*(Dead(letter.id, group, letter.error) for letter in letters))
+
+
+def _judge(scenario: Scenario, world: World) -> Result:
+    history = world.history
+    checker = Checker(history, world.groups)
+    recoveries = {fault: recovery(history, fault.healed_at, world.ends) for fault in history[Fault]}
+    violations = checker.violations()
+    violations["slow recoveries"] = [item for item in recoveries.items() if item[1] > scenario.recovery_limit]
+    violations["leaks"] = leaks(history) if scenario.soak_seconds else []
+    clocks_right_at = max((fault.healed_at for fault in history[Fault] if "skew" in fault.name), default=0)
+    figures = {
+        **checker.figures(),
+        "recovery": round(max(recoveries.values()), 1),
+        "lateness": round(checker.greatest_lateness(clocks_right_at), 1),
+    }
+    return Result(figures, violations, levels(history) if scenario.soak_seconds else {})

@@ -1,0 +1,138 @@
+"""Which servers and processes each scenario has, and which faults it meets."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from chaos import faults
+from chaos.faults import SKEW_SECONDS, Harm, named, signal, skew
+from chaos.processes.plain_amqp import SOURCE, TARGET
+from chaos.processes.stage import TOPIC
+from chaos.world import World
+from tests.servers import Postgres, RabbitCluster, RabbitMQ, Redis, Server
+from tests.servers.rocketmq import RocketMQ
+
+
+@dataclass(frozen=True)
+class Scenario:
+    build: Callable[[World], None]
+    rate: float
+    """Messages a second, from all publishers."""
+    shuffled: Sequence[Harm]
+    first: Sequence[Harm] = ()
+    last: Sequence[Harm] = ()
+    recovery_limit: float = 15
+    soak_seconds: float = 0
+    """If set, the faults are spread over this long, and nothing may grow."""
+
+
+def add_workers(world: World, url: str) -> None:
+    for group in ("a", "a", "b"):
+        world.add("worker", "worker", url, group=group)
+
+
+def add_clients(world: World, url: str) -> None:
+    add_workers(world, url)
+    for timeout in ("10s", "2s"):  # The impatient one meets more deadlines.
+        world.add("publisher", "publisher", url, rate=world.rate / 2, timeout=timeout)
+
+
+def one(make_server: Callable[[], Server]) -> Callable[[World], None]:
+    def build(world: World) -> None:
+        world.url = world.serve(make_server()).url
+        add_clients(world, world.through_proxy(world.url))
+
+    return build
+
+
+def rabbitmq(version: str) -> Callable[[World], None]:
+    return one(partial(RabbitMQ, version))
+
+
+def cluster(world: World) -> None:
+    world.cluster = world.enter_context(RabbitCluster("4.3"))
+    world.servers += world.cluster.nodes
+    world.url = world.cluster.url
+    add_clients(world, world.url)
+
+
+def sqlite(world: World) -> None:
+    world.url = f"sqlite:///{world.folder}/messages.db"
+    add_clients(world, world.url)
+
+
+def rocketmq(world: World) -> None:
+    server = world.serve(RocketMQ())
+    server.set_up("mqdelay", [TOPIC], ["a", "b"])
+    options = f"?keys=sqlite:///{world.folder}/keys.db"
+    world.url = server.url + options
+    add_clients(world, world.through_proxy(server.url) + options)
+
+
+def bridge(world: World) -> None:
+    world.url = world.serve(RabbitMQ("4.3")).url
+    proxied = world.through_proxy(world.url)
+    world.add("worker", "plain_amqp", world.url, group="a")
+    world.add("publisher", "plain_amqp", world.url, rate=world.rate)
+    world.add_daemon("bridge", "--from", SOURCE, "--to", TARGET, "--url", proxied)
+
+
+def relay(world: World) -> None:
+    database, world.url = world.serve(Postgres()).url, world.serve(RabbitMQ("4.3")).url
+    add_workers(world, world.url)
+    world.add("publisher", "outbox_writer", database, rate=world.rate)
+    world.add_daemon("relay", "--from", world.through_proxy(database), "--to", world.through_proxy(world.url))
+
+
+# These come first, since they make messages minutes late. Those then wait through all the other faults.
+SKEWS = [
+    skew("worker", -SKEW_SECONDS),
+    skew("publisher", SKEW_SECONDS),
+    skew("worker", SKEW_SECONDS),
+    skew("publisher", -SKEW_SECONDS),
+]
+SIGNALS = [signal(how, role) for how in ("SIGKILL", "SIGTERM") for role in ("publisher", "worker")]
+KILL = named(faults.kill_server)
+CUT = named(faults.cut_connections)
+NETWORK = CUT + named(faults.stall_then_deliver, faults.stall_then_drop)
+ALARMS = named(faults.memory_alarm, faults.disk_alarm)
+EVERYTHING = KILL * 2 + NETWORK + SIGNALS
+DAEMON = KILL + NETWORK + [signal(how, "daemon") for how in ("SIGKILL", "SIGKILL", "SIGTERM")]
+RESTARTS = KILL * 2 + named(faults.restart_in_turn)
+
+CHAOS = {
+    "cluster-nodes": Scenario(
+        cluster,
+        200,
+        KILL + named(faults.kill_leader, faults.kill_leader, faults.restart_in_turn),
+        first=named(faults.new_rung_with_a_node_down),
+        last=named(faults.lose_leader_for_good),
+    ),
+    "cluster-network": Scenario(
+        cluster,
+        200,
+        # Erlang gives a silent peer up after 60 to 75 seconds.
+        [faults.partition_leader(15), faults.partition_leader(80), *named(faults.pause_leader), *ALARMS],
+    ),
+    "rabbitmq-4.3": Scenario(rabbitmq("4.3"), 300, EVERYTHING, first=SKEWS),
+    "rabbitmq-4.0": Scenario(rabbitmq("4.0"), 300, RESTARTS, recovery_limit=60),
+    "rabbitmq-3.10": Scenario(rabbitmq("3.10"), 300, RESTARTS, recovery_limit=60),
+    "redis": Scenario(one(Redis), 500, EVERYTHING, first=SKEWS),
+    "postgres": Scenario(one(Postgres), 400, EVERYTHING, first=SKEWS),
+    "sqlite": Scenario(sqlite, 400, SIGNALS * 2 + named(faults.lock_the_database), first=SKEWS),
+    "rocketmq": Scenario(rocketmq, 60, KILL + NETWORK + SIGNALS, first=SKEWS, recovery_limit=60),
+    "bridge": Scenario(bridge, 200, DAEMON),
+    "relay": Scenario(relay, 200, DAEMON),
+}
+SOAK = {
+    f"soak-{name}": Scenario(build, 40, CUT * 30, soak_seconds=900)
+    for name, build in {"rabbitmq": rabbitmq("4.3"), "redis": one(Redis), "postgres": one(Postgres)}.items()
+}
+# A shared machine can be slow for reasons of its own, so this one has time to spare.
+SHORT = Scenario(
+    rabbitmq("4.3"),
+    100,
+    [*KILL, *named(faults.stall_then_drop), signal("SIGKILL", "worker"), signal("SIGKILL", "publisher")],
+    recovery_limit=60,
+)
+SCENARIOS = {**CHAOS, **SOAK, "short": SHORT}

@@ -1,0 +1,21 @@
+import os
+
+import pytest
+
+from chaos.run import run
+from chaos.scenarios import SHORT
+from tests.servers import NoEngine
+
+
+@pytest.mark.timeout(600)
+def test_the_promises_hold_through_a_few_faults(tmp_path):
+    try:
+        result = run(SHORT, seed=1, folder=tmp_path / "short")
+    except NoEngine as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"needs a real server, and {error}")
+    assert not {kind: cases[:5] for kind, cases in result.violations.items() if cases}
+    assert result.figures["faults"] == len(SHORT.shuffled)
+    assert result.figures["confirmed"] > 500
+    assert result.figures["withdrawn"] > 0
