@@ -65,6 +65,29 @@ async def test_repeating_a_replacement_leaves_the_successor_alone(mq, store):
     assert await store.holds([second.lease]) == {second.lease}
 
 
+async def test_a_lost_lease_cannot_replace_beside_the_one_that_took_over(mq, store):
+    await mq.publish("order", 1)
+    [old] = await claim(store, lease_ms=1)
+    [new] = await eventually(lambda: claim(store))
+    stale = Successor(old.lease, 0, False, b"stale")
+    successors = [stale, Successor(new.lease, 0, False, b"next"), stale]
+    await store.exchange(Exchange(INBOX, successors=successors))
+    assert [copy.record for copy in await claim(store)] == [b"next"]
+
+
+async def test_repeating_a_dead_lettering_after_a_cancel_keeps_the_letter(mq, store):
+    await mq.publish("order", 1, key="7")
+    [copy] = await claim(store)
+    request = Exchange(INBOX, successors=[Successor(copy.lease, 0, True, copy.record)])
+    await store.exchange(request)
+    await mq.cancel("order", key="7")
+    await store.exchange(request)
+    assert [group.dead for group in (await mq._backend.admin.stats()).groups] == [1]
+
+    await store.exchange(Exchange(INBOX, successors=[Successor(copy.lease, 0, False, copy.record)]))
+    assert [(group.ready, group.dead) for group in (await mq._backend.admin.stats()).groups] == [(0, 0)]
+
+
 async def test_of_four_workers_one_is_killed_and_nothing_is_lost(site, mq):
     await declare(mq)
     victim = site.process("run", "tests.apps.journal:worker")

@@ -7,7 +7,7 @@ import redis
 import trustme
 
 from mqdelay import Client, ConfigurationError, Outgoing, PublishManyError, Refused
-from mqdelay.backends.leases.store import BATCH_SIZE, Exchange
+from mqdelay.backends.leases.store import BATCH_SIZE, Exchange, NewMessage
 from mqdelay.backends.seam import Inbox
 from tests.servers import Redis
 from tests.servers.base import free_port
@@ -71,7 +71,7 @@ async def test_an_expiry_event_wakes_its_topic(mq, raw, flags):
         await eventually(lambda: notices)
         await mq.publish("order", 1, delay="1h")
         [alarm] = raw.keys("*:alarm:order")
-        raw.pexpire(alarm, 1)
+        raw.pexpire(alarm, 200)  # One that runs out during the command is a deletion, with no expiry event.
         await eventually(lambda: notices[1:] == [("order", 0)])
     finally:
         listener.cancel()
@@ -152,6 +152,37 @@ async def test_of_several_servers_the_one_that_takes_writes_is_used(site, mq, ow
     listed = await site.client(site.url.replace("redis://", replica.url.removesuffix("/0") + ","))
     await listed.publish("order", 1)
     assert await (await site.record()).wait_for(1) == [1]
+
+
+@on_redis
+async def test_a_replica_that_has_fallen_behind_is_never_believed(site, mq, own_server):
+    former = own_server(Redis())
+    url = site.url.replace("redis://", former.url.removesuffix("/0") + ",")
+    connected = await site.client(url)
+    with redis.Redis.from_url(former.url) as raw:
+        raw.replicaof("127.0.0.1", free_port())
+
+    await declare(mq)
+    await mq.publish("order", 1, key="7")
+    reply = await mq._backend._store.exchange(Exchange(Inbox("a", "order"), claims=1, lease_ms=60_000))
+    leases = [copy.lease for copy in reply.claimed]
+    for client in [connected, await site.client(url)]:
+        assert list(await client._backend._store.holds(leases)) == leases != []
+
+
+@on_redis
+async def test_a_write_that_was_given_up_on_stops_leaving(site, server, raw):
+    store = (await site.client(with_options(site.url, client_name="hasty")))._backend._store
+    more_than_sockets_hold = [NewMessage("order", None, 0, bytes(32 * 2**20))]
+    await store.write([], [])
+    server.pause()
+    try:
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(store.write([], more_than_sockets_hold), 0.5)
+    finally:
+        server.unpause()
+    await eventually(lambda: "hasty" not in [client["name"] for client in raw.client_list()])
+    assert not raw.exists(f"{store._server.prefix}records")
 
 
 async def test_tls_and_passwords_are_checked(own_server, tmp_path):

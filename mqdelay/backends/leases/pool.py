@@ -1,6 +1,8 @@
 """A few connections, each lent for one call with a deadline."""
 
 import asyncio
+import socket
+import struct
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Generic, Protocol, TypeVar
@@ -26,6 +28,11 @@ async def deadline(seconds: float, server: object) -> AsyncIterator[None]:
             yield
     except TimeoutError:
         raise Unavailable(f"{server} did not answer within {seconds:g}s") from None
+
+
+def discard_unsent_on_close(link: socket.socket) -> None:
+    """Or the system goes on sending a write that was given up on, and it lands on top of later ones."""
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
 class Pool(Generic[C]):

@@ -1,9 +1,9 @@
--- Takes one step on each record in KEYS. ARGV is the horizon, then a verb and a version for each step.
+-- Takes one step on each record in KEYS after the first. ARGV is the horizon, then a verb and a version for each step.
 local time = redis.call('TIME')
 local now_us = time[1] * 1000000 + time[2]
 local records = {}
 
-for index, key in ipairs(KEYS) do
+for index, key in ipairs({ unpack(KEYS, 2) }) do
   local verb, version = ARGV[2 * index], tonumber(ARGV[2 * index + 1])
   local record = redis.call('GET', key)
   if verb == 'begin' or (record and verb ~= 'read') then

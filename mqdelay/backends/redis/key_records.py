@@ -20,7 +20,7 @@ class RedisKeyRecords:
     async def apply(self, steps: Sequence[Step]) -> Sequence[KeyRecord | None]:
         keys = [f"{self._server.prefix}key:{step.topic_key}" for step in steps]
         arguments = [HORIZON_MS, *chain(*((step.verb, step.version) for step in steps))]
-        records = await self._server.evaluate(_SCRIPT, keys, arguments)
+        records = await self._server.evaluate(_SCRIPT, [f"{self._server.prefix}meta", *keys], arguments)
         return [KeyRecord(*map(int, record.split())) if record else None for record in records.split(b",")]
 
     async def close(self) -> None:

@@ -5,6 +5,7 @@ A namespace's keys share a hash tag, so finding them in a cluster takes no more 
 
 import hashlib
 import secrets
+import socket
 import ssl
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -17,7 +18,7 @@ from redis import exceptions
 from mqdelay._errors import ConfigurationError, Unavailable
 from mqdelay.backends.address import Address
 from mqdelay.backends.background import Backoff
-from mqdelay.backends.leases.pool import Pool, deadline
+from mqdelay.backends.leases.pool import Pool, deadline, discard_unsent_on_close
 from mqdelay.backends.leases.store import FORMAT_VERSION, Declined, check_format
 from mqdelay.backends.redis.options import take_options
 from mqdelay.backends.seam import Settings
@@ -28,8 +29,13 @@ _SECONDS_PER_NODE = 2.0
 
 
 class Script:
+    """Its first key is the namespace's `meta`."""
+
     def __init__(self, name: str) -> None:
-        self.source = files(__package__).joinpath(f"{name}.lua").read_bytes()
+        body, guard = (
+            files(__package__).joinpath(f"{part}.lua").read_bytes() for part in (name, "primary_only")
+        )
+        self.source = b"local function script() %bend\n%b" % (body, guard)
         self.digest = hashlib.sha1(self.source, usedforsecurity=False).hexdigest()
 
 
@@ -49,10 +55,16 @@ class Connection:
         self.node = link.host, int(link.port)
         self._link = link
         self._address = address
+        self._socket: socket.socket | None = None
 
     async def open(self) -> None:
         with self._explained():
             await self._link.connect()  # type: ignore[no-untyped-call]
+            # Our own handle: on a cancellation the driver lets go of its one, which goes on sending.
+            if self._link._writer and (opened := self._link._writer.get_extra_info("socket")):
+                self._socket = socket.socket(fileno=socket.dup(opened.fileno()))
+                self._socket.setblocking(False)
+                discard_unsent_on_close(self._socket)
 
     async def is_alive(self) -> bool:
         try:
@@ -82,6 +94,9 @@ class Connection:
     async def close(self) -> None:
         with suppress(exceptions.RedisError):
             await self._link.disconnect(nowait=True)
+        if self._socket:
+            with self._socket, suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

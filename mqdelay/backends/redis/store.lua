@@ -265,10 +265,10 @@ end
 local function replace(line)
   local replaced, withdrawn, records = {}, {}, {}
   for _, copy in ipairs(load_leased(request.successors)) do
-    if copy.key == '-' then
+    local _, token, wait, dead = unpack(request.successors[copy.index])
+    if copy.key == '-' and not dead then
       table.insert(withdrawn, copy)
     else
-      local _, token, wait, dead = unpack(request.successors[copy.index])
       -- A dead letter keeps its last lease, as the handle to drop or replay it by.
       copy.line, copy.token = dead and line .. '/dead' or line, dead and token or '0'
       copy.at, copy.handouts = now + wait, 0

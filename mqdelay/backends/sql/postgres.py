@@ -17,7 +17,7 @@ from mqdelay.backends.address import Address
 from mqdelay.backends.admin import Finding
 from mqdelay.backends.leases.backend import StoreBackend
 from mqdelay.backends.leases.ledger import StoreLedger
-from mqdelay.backends.leases.pool import deadline
+from mqdelay.backends.leases.pool import deadline, discard_unsent_on_close
 from mqdelay.backends.leases.store import LONGEST_SLEEP_MS, NOTICE_MS, Declined, Notify, pass_on
 from mqdelay.backends.ledger import Ledger
 from mqdelay.backends.seam import Backend, Settings
@@ -195,6 +195,7 @@ class Connection:
             await asyncio.shield(running)
         except asyncio.CancelledError:
             with suppress(OSError):
+                discard_unsent_on_close(self._socket)
                 self._socket.shutdown(socket.SHUT_RDWR)
             while not running.done():  # Even through a second cancellation.
                 with suppress(asyncio.CancelledError, psycopg.Error):

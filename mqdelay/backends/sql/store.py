@@ -172,17 +172,19 @@ class SqlStore:
 
     def _replace(self, successors: Sequence[Successor]) -> list[Statement]:
         """A dead letter keeps its last lease, as the handle to drop or replay it by."""
+        statements = []
+        if live := [successor.lease for successor in successors if not successor.dead]:
+            statements.append(
+                Statement(f"DELETE FROM {self._messages} WHERE {_leased(live)} AND withdrawn = 1")
+            )
         leased = _leased([successor.lease for successor in successors])
         update = f"""
-            UPDATE {self._messages} SET wake_ms = @now + column2, dead = column3, record = column4,
-                handouts = 0, lease = CASE WHEN column3 = 1 THEN lease END
-            FROM (VALUES {_repeat("(?, ?, ?, ?)", successors)}) AS successor
-            WHERE id = column1 AND {leased}"""
-        rows = ((lease.copy, wait_ms, int(dead), record) for lease, wait_ms, dead, record in successors)
-        return [
-            Statement(f"DELETE FROM {self._messages} WHERE {leased} AND withdrawn = 1"),
-            Statement(update, list(chain(*rows))),
-        ]
+            UPDATE {self._messages} SET wake_ms = @now + column3, dead = column4, record = column5,
+                handouts = 0, lease = CASE WHEN column4 = 1 THEN lease END
+            FROM (VALUES {_repeat("(?, ?, ?, ?, ?)", successors)}) AS successor
+            WHERE id = column1 AND lease = column2 AND {leased}"""
+        rows = ((*lease, wait_ms, int(dead), record) for lease, wait_ms, dead, record in successors)
+        return [*statements, Statement(update, list(chain(*rows)))]
 
     def _renew(self, leases: Sequence[Lease], lease_ms: int) -> Statement:
         return Statement(
