@@ -9,6 +9,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from typing import Any
 
 from mqdelay._errors import MqdelayError, Unavailable, Unsupported
 from mqdelay.backends.rabbitmq import wire
@@ -60,11 +61,10 @@ async def send_round(
         # Not through the publisher, which would take the time that it spends connecting off the wait.
         channel, started = await sender.channel(), time.monotonic()
         properties = wire.to_properties(replace(canary, headers={**route.headers, _TO: canary.id}))
+        ends: list[asyncio.Future[Any]] = [arrived, channel.closed]
         channel.pika.basic_publish(route.exchange, canary.topic, canary.body, properties)
         try:
-            await asyncio.wait(
-                [arrived, channel.closed], timeout=patience, return_when=asyncio.FIRST_COMPLETED
-            )
+            await asyncio.wait(ends, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
         finally:
             refused = channel.closed.done() and isinstance(channel.closed.result(), BrokerRefusal)
             if not (arrived.done() or refused):
