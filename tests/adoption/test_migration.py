@@ -34,12 +34,19 @@ class Publisher:
         await eventually(lambda: not where or self.counts.get(where, 0) >= 20)
 
 
-@pytest.mark.targets("plugin")
-async def test_from_the_plugin_to_4_3_with_messages_in_flight(site, server, own_server, theirs, command):
+@pytest.fixture
+def new_url(server, shared_server):
     if not isinstance(server, RabbitMQ):
         pytest.skip("needs a broker of its own, to disable the plugin on")
-    new_server = await asyncio.to_thread(own_server, RabbitMQ("4.3"))
-    old_url, new_url = plain(site.url), new_server.new_vhost()
+    new_server = shared_server("rabbitmq-4.3", lambda: RabbitMQ("4.3"))
+    url = new_server.new_vhost()
+    yield url
+    new_server.delete_vhost(url)
+
+
+@pytest.mark.targets("plugin")
+async def test_from_the_plugin_to_4_3_with_messages_in_flight(site, server, new_url, theirs, command):
+    old_url = plain(site.url)
 
     async def listed(*arguments):
         text = await asyncio.to_thread(server.ctl, *arguments, "-p", vhost(old_url), "--formatter", "json")
@@ -88,6 +95,7 @@ async def test_from_the_plugin_to_4_3_with_messages_in_flight(site, server, own_
         )
 
     await eventually(old_broker_is_empty)
+    await asyncio.sleep(6)
     await eventually(old_broker_is_empty)
     old_bridge.terminate()
     await theirs.connection.close()
