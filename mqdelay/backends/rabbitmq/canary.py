@@ -52,8 +52,10 @@ async def send_round(
         if not arrived.done():
             arrived.set_result(time.monotonic())
 
-    async with Probe(inbound) as probe, scratch_queue(probe, topology) as queue, Probe(outbound) as sender:
+    async with Probe(inbound) as probe, scratch_queue(probe, topology):
+        # Before the canary's own queue exists, since that would not survive a reconnection here.
         await inbound.persist(lambda: inbound.declare(route.needs))
+    async with Probe(inbound) as probe, scratch_queue(probe, topology) as queue, Probe(outbound) as sender:
         match = {"x-match": "all", TO_HEADER: _TO, _TO: canary.id}
         await probe.call("queue_bind", queue, topology.due.name, "", match)
         await Reader(await probe.channel(), queue, receive).start(1)
