@@ -82,10 +82,14 @@ class LoopThread:
     def submit(self, call: Callable[[], Awaitable[T]]) -> Future[T]:
         return _submit(self._loop, call)
 
-    def stop(self) -> None:
-        self._loop.call_soon_threadsafe(self._stopping.set)
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+    def close_and_stop(self, client: Client) -> Future[None]:
+        """Does not wait, so it is safe on any thread."""
+        closed = self.submit(client.close)
+        closed.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._stopping.set))
+        return closed
+
+    def join(self) -> None:
+        self._thread.join()
 
     def _run(self, started: Future[None]) -> None:
         async def idle() -> None:
@@ -104,6 +108,7 @@ class BlockingClient(BlockingCalls):
 
     _client: Client
     _thread: LoopThread | None
+    _disconnect: "weakref.finalize[[Client], BlockingClient]"
 
     def __init__(
         self,
@@ -132,8 +137,8 @@ class BlockingClient(BlockingCalls):
         """Disconnect and end the background thread. A later call connects again."""
         with self._lock:
             if self._thread:
-                self._thread.submit(self._client.close).result()
-                self._thread.stop()
+                self._disconnect()
+                self._thread.join()
                 self._client, self._thread = self._new_client(), None
 
     def _reset(self) -> None:
@@ -143,7 +148,11 @@ class BlockingClient(BlockingCalls):
 
     def _call(self, call: Callable[[Client], Awaitable[T]]) -> T:
         with self._lock:
-            self._thread = self._thread or LoopThread()
+            if self._thread is None:
+                self._thread = LoopThread()
+                # Also runs if the client is dropped without being closed.
+                self._disconnect = weakref.finalize(self, self._thread.close_and_stop, self._client)
+                self._disconnect.atexit = False
             future = self._thread.submit(partial(call, self._client))
         return future.result()
 
@@ -157,12 +166,14 @@ def _submit(loop: asyncio.AbstractEventLoop, call: Callable[[], Awaitable[T]]) -
 
 _instances: weakref.WeakSet[BlockingClient] = weakref.WeakSet()
 # A child shares these sockets with its parent: even collecting them as garbage could disturb it.
-_inherited: list[tuple[Client, LoopThread | None]] = []
+_inherited: list[tuple[Client, LoopThread]] = []
 
 
 def _start_afresh_in_child() -> None:
     for instance in _instances:
-        _inherited.append((instance._client, instance._thread))
+        if instance._thread:
+            instance._disconnect.detach()
+            _inherited.append((instance._client, instance._thread))
         instance._reset()
 
 

@@ -38,7 +38,7 @@ class Consumer:
         self._quarantine = Quarantine.join(self)
         self._subscription: Subscription | None = None
         self._waiting: deque[tuple[float, Delivery]] = deque()
-        self._handling: dict[Delivery, asyncio.Task[None]] = {}
+        self.handling: dict[Delivery, asyncio.Task[None]] = {}
         self._stopping = False
         self._reading_ahead = False
         self._quick_runs = 0
@@ -72,14 +72,14 @@ class Consumer:
         if self._stopping:
             self.give_back(delivery)
         else:
-            self._handling[delivery] = self._spawn(self._handle(delivery))
+            self.handling[delivery] = self._spawn(self._handle(delivery))
 
     def give_back(self, delivery: Delivery) -> None:
         # Replacing it with itself, unlike letting it go, does not count as an interruption.
         self._spawn(self._replace(delivery, delivery.envelope))
 
     def dispatch(self) -> None:
-        while self._waiting and len(self._handling) < self._handler.concurrency:
+        while self._waiting and len(self.handling) < self._handler.concurrency:
             if self._stopping or self._quarantine.active:
                 return
             _, delivery = self._waiting.popleft()
@@ -125,7 +125,7 @@ class Consumer:
                 self._spawn(self._replace(delivery, successor))
             self._note_pace(time.monotonic() - started)
         finally:
-            self._handling.pop(delivery, None)
+            self.handling.pop(delivery, None)
             self.dispatch()
 
     async def _replace(self, delivery: Delivery, successor: Envelope) -> None:
@@ -172,7 +172,7 @@ class Consumer:
     async def _close(self) -> None:
         if self._patience:
             self._patience.cancel()
-        unfinished = dict(self._handling)
+        unfinished = dict(self.handling)
         if unfinished:
             _log.warning("%s gives back %d unfinished messages", self._handler, len(unfinished))
             for task in unfinished.values():
@@ -189,4 +189,4 @@ class Consumer:
             await self._subscription.close()
         await self._quarantine.leave(self)
         if self._threads:
-            self._threads.shutdown(wait=not unfinished, cancel_futures=True)
+            self._threads.shutdown(wait=False, cancel_futures=True)

@@ -21,11 +21,16 @@ _PRIME_SUSPECT_INTERRUPTIONS = 3
 FATAL_INTERRUPTIONS = 5
 # Lets the last acks leave, and the other suspects arrive, before the process may die.
 _SETTLE_SECONDS = 0.05
+_GIVING_BACK_SECONDS = 1.0
+# Two interruptions may be two outages, which is no reason to stop every topic for one slow handler.
+_PATIENCE_SECONDS = 5.0
 
 
 class Member(Protocol):
     @property
     def tasks(self) -> set[asyncio.Task[None]]: ...
+    @property
+    def handling(self) -> dict[Delivery, asyncio.Task[None]]: ...
     def start(self, delivery: Delivery) -> None: ...
     def give_back(self, delivery: Delivery) -> None: ...
     def dispatch(self) -> None: ...
@@ -71,27 +76,34 @@ class Quarantine:
     async def _try_suspects(self) -> None:
         try:
             while self._suspects:
-                await self._quiet()
-                await asyncio.sleep(_SETTLE_SECONDS)
+                await self._quiet(self._suspects[0][1])
                 if not self._suspects:
                     break
                 member, delivery = self._suspects.popleft()
                 if not delivery.held:
                     continue
-                if delivery.interruptions >= _PRIME_SUSPECT_INTERRUPTIONS and self._suspects:
+                if _is_prime_suspect(delivery) and self._suspects:
                     self.release()
-                    await self._quiet()
-                    await asyncio.sleep(_SETTLE_SECONDS)
+                    await self._quiet(delivery)
                 member.start(delivery)
-                await self._quiet()
+                if _is_prime_suspect(delivery) or not self._suspects:
+                    await self._quiet(delivery)
         finally:
             self.active = False
             for member in self._members:
                 member.dispatch()
 
-    async def _quiet(self) -> None:
-        while running := [task for member in self._members for task in member.tasks]:
-            await asyncio.wait(running)
+    async def _quiet(self, suspect: Delivery) -> None:
+        if handlers := [task for member in self._members for task in member.handling.values()]:
+            await asyncio.wait(handlers, timeout=None if _is_prime_suspect(suspect) else _PATIENCE_SECONDS)
+        # Giving messages back takes as long as the server blocks publishers, which draining may cure.
+        if others := {task for member in self._members for task in member.tasks}.difference(handlers):
+            await asyncio.wait(others, timeout=_GIVING_BACK_SECONDS)
+        await asyncio.sleep(_SETTLE_SECONDS)
+
+
+def _is_prime_suspect(delivery: Delivery) -> bool:
+    return delivery.interruptions >= _PRIME_SUSPECT_INTERRUPTIONS
 
 
 _by_loop: WeakValueDictionary[asyncio.AbstractEventLoop, Quarantine] = WeakValueDictionary()

@@ -124,7 +124,8 @@ class _Line:
     async def release(self) -> None:
         if self.is_open:
             with suppress(Disconnected, BrokerRefusal, TimeoutError), _translated():
-                await asyncio.wait_for(self._channel.close(), 1)
+                async with asyncio.timeout(1):
+                    await self._channel.close()
 
 
 class _Encoded(spec.Basic.Properties):

@@ -60,11 +60,13 @@ class _OwnGroup:
         subscription = await backend.subscribe(inbox, 1, arrivals.put_nowait)
         try:
             await backend.publish(canary)
-            first = await asyncio.wait_for(arrivals.get(), patience)
+            async with asyncio.timeout(patience):
+                first = await arrivals.get()
             # It waits as a retry, which belongs to the group: if it never comes, it is removed with it.
             started = time.monotonic()
             await first.replace(replace(canary, due_ms=self._clock.due_after(delay_ms)))
-            (await asyncio.wait_for(arrivals.get(), patience)).ack()
+            async with asyncio.timeout(patience):
+                (await arrivals.get()).ack()
             return time.monotonic() - started
         finally:
             await subscription.stop()

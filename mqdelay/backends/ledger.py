@@ -91,7 +91,7 @@ class LedgerKeys:
     async def is_current(self, delivery: Delivery) -> bool:
         envelope = delivery.envelope
         assert envelope.key is not None
-        ours = self._identity or await self._ledger.identity()
+        ours = self._identity = self._identity or await self._ledger.identity()
         theirs, _, version = (envelope.key_version or "").partition("/")
         if theirs != ours:
             raise KeyUnverifiable(
@@ -103,9 +103,8 @@ class LedgerKeys:
     async def _agreed_identity(self) -> str:
         # A lock is fair, so calls leave here in the order they came, even while the first one waits.
         async with self._turnstile:
-            if self._identity is None:
-                identity = await self._ledger.identity()
-                if self._agree:
-                    await self._agree(identity)
-                self._identity = identity
+            self._identity = self._identity or await self._ledger.identity()
+            if self._agree:
+                await self._agree(self._identity)
+                self._agree = None
             return self._identity

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from mqdelay._errors import InvalidArgument, MqdelayError
-from mqdelay.cli import publish, run
+from mqdelay.cli import bridge, dead, doctor, publish, relay, run, setup, stats, unsubscribe
 from mqdelay.cli.common import printable
 
 app = typer.Typer(
@@ -19,11 +19,18 @@ app = typer.Typer(
 app.command()(run.run)
 app.command()(publish.publish)
 app.command()(publish.cancel)
+app.command()(stats.stats)
+app.add_typer(dead.app, name="dead")
+app.command()(doctor.doctor)
+app.command()(setup.setup)
+app.command()(unsubscribe.unsubscribe)
+app.command()(bridge.bridge)
+app.command()(relay.relay)
 
 
 def main() -> None:
     try:
         app(prog_name="mqdelay")
     except MqdelayError as error:
-        typer.echo(f"Error: {printable(str(error))}", err=True)
+        typer.echo("\n".join(map(printable, f"Error: {error}".split("\n"))), err=True)
         sys.exit(2 if isinstance(error, InvalidArgument) else 1)

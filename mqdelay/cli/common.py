@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Coroutine
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -90,7 +91,9 @@ def stop_signal() -> asyncio.Event:
         loop.call_soon_threadsafe(stop.set)
 
     for number in signals:
-        signal.signal(number, on_signal)
+        earlier = signal.signal(number, on_signal)
+        if hasattr(os, "register_at_fork"):  # A handler's child process must still end on SIGTERM.
+            os.register_at_fork(after_in_child=partial(signal.signal, number, earlier))
     return stop
 
 

@@ -157,14 +157,13 @@ class BlockingVirtualClient(BlockingCalls):
         try:
             self._call(lambda client: client.__aenter__())
         except BaseException:
-            self._thread.stop()
+            self._close()
             raise
 
     def _close(self) -> None:
-        try:
-            self._call(lambda client: client.close())
-        finally:
-            self._thread.stop()
+        closed = self._thread.close_and_stop(self._client)
+        self._thread.join()
+        closed.result()
 
 
 def _is_test_verdict(error: BaseException) -> bool:

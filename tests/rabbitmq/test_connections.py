@@ -44,17 +44,17 @@ async def test_tls_verifies_the_authority_and_the_host(own_server, no_leaked_tas
 
 
 @on_one_broker
-@pytest.mark.parametrize("fault", ["refuse", "stall"])
-async def test_clients_fail_over_to_the_next_host(site, fault):
+@pytest.mark.parametrize(("fault", "delay"), [("refuse", "0s"), ("stall", "0s"), ("stall", "70ms")])
+async def test_clients_fail_over_to_the_next_host(site, fault, delay):
     first, second = site.enter_context(Proxy(site.url)), site.enter_context(Proxy(site.url))
     hosts = ",".join(f"127.0.0.1:{urlsplit(proxy.url).port}" for proxy in (first, second))
-    url = f"amqp://guest:guest@{hosts}{urlsplit(site.url).path}?heartbeat=2"
-    seen, mq = await site.record(url=url), await site.client(url)
+    url = f"amqp://guest:guest@{hosts}{urlsplit(site.url).path}"
+    seen, mq = await site.record(url=with_options(url, heartbeat=2)), await site.client(url)
     await mq.publish("order", "before")
     await seen.wait_for(1)
 
     getattr(first, fault)()
-    await mq.publish("order", "after")
+    await mq.publish("order", "after", delay=delay)
     await eventually(lambda: "after" in seen.bodies)
     async with Client(url) as newcomer:
         await newcomer.publish("other", 1)
@@ -113,3 +113,15 @@ async def test_a_blocking_client_works_on_both_sides_of_a_fork(site):
         assert os.waitpid(child, 0)[1] == 0
         mq.publish("order", "after")
     assert sorted(await (await site.record()).wait_for(3)) == ["after", "before", "child"]
+
+
+@on_one_broker
+async def test_a_stuck_event_loop_is_not_taken_for_a_silent_broker(site):
+    seen, mq = await site.record(), await site.client(timeout="9s")
+    await mq.publish("order", "opens the channel")
+    await asyncio.sleep(3.1)  # The watch for silence that this started runs out.
+    publishing = asyncio.ensure_future(mq.publish("order", "once"))
+    await asyncio.sleep(0)
+    time.sleep(3.5)
+    await publishing
+    assert await seen.up_to_now(mq) == ["opens the channel", "once"]

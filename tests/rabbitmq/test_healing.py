@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from mqdelay import Outgoing, Refused
+from mqdelay import OutcomeUnknown, Outgoing, Refused
 from tests.rabbitmq.support import depth, outsider, set_policy
 from tests.support import declare, eventually
 from tests.targets.rabbitmq import LADDERS
@@ -111,3 +111,14 @@ async def test_a_kill_straight_after_a_rungs_first_use_loses_nothing(site, serve
     server.kill()
     await asyncio.to_thread(server.start_again)
     assert await (await site.record()).wait_for(1, 240) == ["first of its rung"]
+
+
+async def test_one_groups_full_queue_does_not_flood_the_others(site, server, mq):
+    set_policy(server, site, r"ready\.b", {"max-length": 1})
+    await declare(mq, "b")
+    seen = await site.record("a")
+    with pytest.raises(OutcomeUnknown) as failure:
+        for _ in range(100):
+            await mq.publish("order", 1)
+    await seen.up_to_now(mq)
+    assert 1 <= [message.id for message in seen.messages].count(failure.value.id) <= 3

@@ -41,8 +41,9 @@ class RabbitBackend:
 
         endpoints = take_endpoints(address, settings.timeout)
         self._vhost = endpoints[0].virtual_host
-        self.outbound = Link(endpoints, settings.timeout)
-        self.inbound = Link(endpoints, settings.timeout)
+        # A publish needs time left to try another host. Giving up a consumer's connection repeats work.
+        self.outbound = Link(endpoints, settings.timeout, patience=settings.timeout / 3)
+        self.inbound = Link(endpoints, settings.timeout, patience=settings.timeout * 0.9)
         self.publisher = Publisher(self.outbound, self.clock)
         self.sweeper = Sweeper(self.outbound, self.publisher, self.router)
         management = take_management(address, endpoints, settings.timeout)
@@ -71,9 +72,11 @@ class RabbitBackend:
     async def declare(self, inboxes: Sequence[Inbox]) -> None:
         if inboxes:
             self._refuse_if_publish_only()
-            parts = [*self.router.base, *map(self.router.topology.inbox, inboxes)]
-            await self.inbound.persist(lambda: self.inbound.declare(parts, again=True))
-            await self.inbound.persist(lambda: self.admin.reinstate(inboxes))
+            # A deadline for each, since there may be hundreds.
+            for part in [*self.router.base, *map(self.router.topology.inbox, inboxes)]:
+                await self.inbound.persist(partial(self.inbound.declare, [part], again=True))
+            for inbox in inboxes:
+                await self.inbound.persist(partial(self.admin.reinstate, [inbox]))
             return
         parts = list(self.router.base)
         if self.forwarder and self.forwarder.exchange:

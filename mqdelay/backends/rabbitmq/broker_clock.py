@@ -9,8 +9,8 @@ from pika import BasicProperties
 
 from mqdelay._clock import to_epoch_ms
 from mqdelay.backends.rabbitmq.link import Link
+from mqdelay.backends.rabbitmq.pages import read_through
 from mqdelay.backends.rabbitmq.publisher import Publisher
-from mqdelay.backends.rabbitmq.reader import read_through
 from mqdelay.backends.rabbitmq.strategy import Route
 from mqdelay.backends.rabbitmq.topology import Binding, Exchange, Part, Queue, Topology
 

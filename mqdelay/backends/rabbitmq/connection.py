@@ -99,8 +99,9 @@ class Channel(Closable):
 class Connection(Closable):
     _pika: AsyncioConnection
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, patience: float) -> None:
         super().__init__(timeout)
+        self._patience = patience
         self.blocked: str | None = None
         """Why the broker has stopped reading what is published."""
         self._aborted = False
@@ -123,7 +124,12 @@ class Connection(Closable):
 
     async def channel(self) -> Channel:
         channel = Channel(self._timeout)
-        await channel.open(self._pika)
+        # Opening a channel asks nothing of any queue, so silence means that the connection is dead.
+        alarm = asyncio.get_running_loop().call_later(self._patience, self._abort_unless_blocked)
+        try:
+            await channel.open(self._pika)
+        finally:
+            alarm.cancel()
         return channel
 
     def abort(self, reason: str) -> None:
@@ -138,6 +144,10 @@ class Connection(Closable):
             await self.wait_closed(_GOODBYE_SECONDS)
         self.abort("the client was closed")
         await self.wait_closed(_GOODBYE_SECONDS)
+
+    def _abort_unless_blocked(self) -> None:
+        if not self.blocked:
+            self.abort("the broker does not answer")
 
     def _on_blocked(self, _: object, frame: Any) -> None:
         self.blocked = getattr(frame.method, "reason", None)

@@ -1,10 +1,8 @@
 """Going through a dead queue, and leaving what stays as it was."""
 
-import asyncio
 import hashlib
-from bisect import bisect_right
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import suppress
+from contextlib import aclosing
 from datetime import UTC, datetime
 from typing import Any
 
@@ -12,16 +10,11 @@ from mqdelay._errors import Unsupported
 from mqdelay._limits import steers_delivery
 from mqdelay.backends.broker_admin import Unreplayable
 from mqdelay.backends.rabbitmq import wire
-from mqdelay.backends.rabbitmq.connection import Channel
 from mqdelay.backends.rabbitmq.delivery import RabbitDelivery
 from mqdelay.backends.rabbitmq.link import Link
-from mqdelay.backends.rabbitmq.reader import Reader, Received
+from mqdelay.backends.rabbitmq.pages import read_through
+from mqdelay.backends.rabbitmq.reader import Received
 from mqdelay.backends.seam import Envelope, Inbox
-
-_PAGE_SIZE = 200
-_LULL_SECONDS = 0.25
-_RETURN_STEP = 32
-_RETURN_SECONDS = 3.0
 
 
 class UnreadableLetter(RabbitDelivery, Unreplayable):
@@ -29,75 +22,13 @@ class UnreadableLetter(RabbitDelivery, Unreplayable):
         raise Unsupported(f"message {self.envelope.id!r} cannot be replayed: {self.envelope.error}")
 
 
-class _Pass:
-    """Like `read_through`, but what is not settled is back, in its order, by the time that it is closed."""
-
-    def __init__(self, channel: Channel, queue: str) -> None:
-        self._channel = channel
-        self._reader = Reader(channel, queue, self._receive)
-        self._left: int | None = None
-        self._page: list[Received] = []
-        self._page_ends: list[int] = []
-        self._arrived = asyncio.Event()
-
-    async def next_page(self) -> list[Received]:
-        self._page = []
-        if self._left is None:
-            self._left = await self._depth()
-        while not self._page and (wanted := min(self._left, _PAGE_SIZE, await self._depth())) > 0:
-            # A consumer for each page, because a quorum queue lets one hold only so many.
-            await self._reader.start(wanted)
-            with suppress(TimeoutError):
-                while len(self._page) < wanted:
-                    self._arrived.clear()
-                    await asyncio.wait_for(self._arrived.wait(), _LULL_SECONDS)
-            await self._reader.stop()
-        self._left -= len(self._page)
-        self._page_ends += [received.tag for received in self._page[-1:]]
-        return self._page
-
-    async def close(self) -> None:
-        try:
-            # What is given back goes behind what was given back before, so all of that must go round too.
-            while self._page and self._page[-1].redelivered:
-                await self.next_page()
-            await self._give_back()
-        finally:
-            await self._reader.close()
-
-    async def _give_back(self) -> None:
-        await asyncio.sleep(0)  # The acks leave.
-        held = list(self._reader.unsettled)
-        expected = await self._depth() + len(held)
-        # In small steps, each within a page, since the broker shuffles what it gets back in one go.
-        steps = {bisect_right(held, end) for end in self._page_ends} | set(range(0, len(held), _RETURN_STEP))
-        for count in sorted(steps - {0}):
-            self._channel.pika.basic_nack(held[count - 1], multiple=True, requeue=True)
-            await self._depth()
-        # Requeueing is not confirmed, so watch for it; not for long, as someone else may be reading.
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_RETURN_SECONDS):
-                while await self._depth() < expected:
-                    await asyncio.sleep(0.01)
-
-    async def _depth(self) -> int:
-        return await self._channel.depth(self._reader.queue)
-
-    def _receive(self, received: Received) -> None:
-        self._page.append(received)
-        self._arrived.set()
-
-
 async def read_dead(
     link: Link, queue: str, inbox: Inbox, send: Callable[[Envelope, str], Awaitable[None]]
 ) -> AsyncGenerator[RabbitDelivery, None]:
-    one_pass = _Pass(await link.channel(), queue)
-    try:
-        while page := await one_pass.next_page():
+    async with aclosing(read_through(link, queue, keep_order=True)) as pages:
+        async for page in pages:
             for received in page:
                 yield _to_letter(received, inbox, send)
-    finally:
-        await one_pass.close()
 
 
 def _to_letter(

@@ -21,8 +21,10 @@ T = TypeVar("T")
 class Link:
     """Each method makes one try, and connects first if it must. `persist` turns tries into a deadline."""
 
-    def __init__(self, endpoints: Sequence[pika.URLParameters], timeout: float) -> None:
+    def __init__(self, endpoints: Sequence[pika.URLParameters], timeout: float, patience: float) -> None:
         self.timeout = timeout
+        self.patience = patience
+        """How long a silence may last before the connection is given up. Heartbeats take longer."""
         self.connection: Connection | None = None
         self.trouble: str | None = None
         """Why the last try failed, until one succeeds."""
@@ -92,7 +94,7 @@ class Link:
             # The next try starts at the next host, whether this one fails now or later.
             endpoint = self._endpoints[0]
             self._endpoints.rotate(-1)
-            connection = Connection(self.timeout)
+            connection = Connection(self.timeout, self.patience)
             try:
                 await connection.open(endpoint)
             except MqdelayError as error:

@@ -17,10 +17,12 @@ from mqdelay.backends.deadlines import Deadlines, Ticket
 from mqdelay.backends.rabbitmq.connection import NOT_FOUND, BrokerRefusal, Channel
 from mqdelay.backends.rabbitmq.link import Link
 from mqdelay.backends.rabbitmq.strategy import Route
+from mqdelay.backends.rabbitmq.topology import TO_HEADER, TO_TOPICS
 
 # pika buffers without limit, so this is what holds back a producer that outruns its broker.
 _MAX_UNCONFIRMED = 1024
-_NACK_PAUSE_SECONDS = 0.1
+_FIRST_PAUSE_SECONDS = 0.1
+_TRIES_OF_A_FAN_OUT = 3
 
 
 @dataclass(slots=True, eq=False)
@@ -34,6 +36,7 @@ class _Parcel:
     wait_ms: int
     route: Route
     maybe_stored: bool = False
+    refusals: int = 0
 
 
 class Publisher:
@@ -166,16 +169,26 @@ class Publisher:
         for parcel in filter(None, [self._unconfirmed.pop(tag, None) for tag in tags]):
             if isinstance(method, Basic.Ack) and parcel not in self._returned:
                 parcel.ticket.succeed()
-                continue
-            # A queue refuses messages for a moment while another client is declaring it.
-            self._returned.discard(parcel)
-            parcel.ticket.failure = OutcomeUnknown if parcel.maybe_stored else Refused
-            self._link.trouble = "the broker does not accept it: a policy may have capped a queue's length"
-            asyncio.get_running_loop().call_later(_NACK_PAUSE_SECONDS, self._enqueue, parcel)
+            else:
+                self._on_refusal(parcel)
         if not self._unconfirmed and not self._backlog:
             self._window = _MAX_UNCONFIRMED
         self._heard = True
         self._room.set()
+
+    def _on_refusal(self, parcel: _Parcel) -> None:
+        """Try again, since a queue refuses messages for a moment while another client is declaring it."""
+        self._returned.discard(parcel)
+        # With no wait it goes straight to every group, and those that did not refuse it keep each try.
+        fans_out = not parcel.wait_ms and parcel.route.headers.get(TO_HEADER) == TO_TOPICS
+        parcel.maybe_stored |= fans_out
+        parcel.ticket.failure = OutcomeUnknown if parcel.maybe_stored else Refused
+        self._link.trouble = "a queue does not accept it: a policy may have capped its length"
+        parcel.refusals += 1
+        if fans_out and parcel.refusals == _TRIES_OF_A_FAN_OUT:
+            parcel.ticket.fail(self._link.trouble)
+        pause = min(_FIRST_PAUSE_SECONDS * 4 ** min(parcel.refusals - 1, 2), 1.0)
+        asyncio.get_running_loop().call_later(pause, self._enqueue, parcel)
 
     def _on_return(
         self, _channel: object, _method: object, properties: BasicProperties, _body: bytes
@@ -202,17 +215,17 @@ class Publisher:
 
     def _watch(self) -> None:
         self._heard = False
-        self._watchdog = asyncio.get_running_loop().call_later(
-            self._link.timeout / 3, self._check_for_silence
-        )
+        loop = asyncio.get_running_loop()
+        due = loop.time() + self._link.patience
+        self._watchdog = loop.call_at(due, self._check_for_silence, due)
 
-    def _check_for_silence(self) -> None:
-        """Leave a silent connection while there is still time to use another. Heartbeats are too slow."""
+    def _check_for_silence(self, due: float) -> None:
         self._watchdog = None
         connection = self._link.connection
         if not (self._unconfirmed and connection):
             return
-        if self._heard or connection.blocked:
+        loop_was_stuck = asyncio.get_running_loop().time() - due > self._link.patience / 20
+        if self._heard or connection.blocked or loop_was_stuck:
             self._watch()
         else:
             connection.abort("the broker stopped confirming")

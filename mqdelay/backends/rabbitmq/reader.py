@@ -1,8 +1,7 @@
 """Taking messages from a queue, on a channel of its own."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +9,6 @@ from pika import BasicProperties
 
 from mqdelay._errors import Unavailable
 from mqdelay.backends.rabbitmq.connection import Channel
-from mqdelay.backends.rabbitmq.link import Link
-
-_PAGE_SIZE = 200
-_LULL_SECONDS = 0.25
 
 
 @dataclass(slots=True)
@@ -103,34 +98,3 @@ class Reader:
         for tag in tags:
             if tag > oldest_held:
                 amqp.basic_ack(tag)
-
-
-async def read_through(link: Link, queue: str) -> AsyncGenerator[list[Received], None]:
-    """One pass over what a queue holds now, in pages. What is not settled goes back when it is closed."""
-    page: list[Received] = []
-    wanted, full = 0, asyncio.Event()
-
-    def receive(received: Received) -> None:
-        page.append(received)
-        if len(page) >= wanted:
-            full.set()
-
-    channel = await link.channel()
-    reader = Reader(channel, queue, receive)
-    try:
-        left = await channel.depth(queue)
-        while left > 0:
-            # A consumer for each page, because a quorum queue lets one hold only so many.
-            page, wanted = [], min(left, _PAGE_SIZE)
-            full.clear()
-            await reader.start(wanted)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(full.wait(), _LULL_SECONDS)
-            await reader.stop()
-            left -= len(page)
-            if page:
-                yield page
-            if len(page) < wanted:
-                left = min(left, await channel.depth(queue))
-    finally:
-        await reader.close()

@@ -13,9 +13,10 @@ from mqdelay.backends.rabbitmq import wire
 from mqdelay.backends.rabbitmq.connection import NOT_FOUND, BrokerRefusal
 from mqdelay.backends.rabbitmq.forwarder import Forwarder
 from mqdelay.backends.rabbitmq.link import Link
+from mqdelay.backends.rabbitmq.pages import read_through
 from mqdelay.backends.rabbitmq.passing import resent
 from mqdelay.backends.rabbitmq.publisher import Publisher
-from mqdelay.backends.rabbitmq.reader import Received, read_through
+from mqdelay.backends.rabbitmq.reader import Received
 from mqdelay.backends.rabbitmq.routing import Router
 from mqdelay.backends.rabbitmq.standing_reader import StandingReader
 from mqdelay.backends.rabbitmq.topology import TO_HEADER, TO_TOPICS, Part

@@ -1,0 +1,101 @@
+"""Clients and workers that are dropped, cancelled or forked rather than closed in good order."""
+
+import asyncio
+import gc
+import secrets
+import subprocess
+import sys
+import textwrap
+import threading
+
+from mqdelay import BlockingClient, Client
+from mqdelay.backends.memory.subscription import MemoryDelivery
+from mqdelay.backends.seam import Inbox
+from tests.support import Recorder, eventually
+
+
+def test_a_dropped_blocking_client_ends_its_thread():
+    before = set(threading.enumerate())
+    mq = BlockingClient(f"memory://?namespace=t{secrets.token_hex(4)}")
+    mq.publish("order", 1)
+    [thread] = set(threading.enumerate()) - before
+    del mq
+    gc.collect()
+    thread.join(60)
+    assert not thread.is_alive()
+
+
+def test_a_program_can_end_while_a_plain_handler_uses_the_client():
+    program = """
+        import asyncio, time
+        from mqdelay import Client, Worker
+
+        worker, started = Worker("a"), []
+
+        @worker.on("order")
+        def handler(message):
+            started.append(1)
+            time.sleep(0.5)
+            message.client.blocking.publish("other", 1)
+
+        async def serve():
+            async with Client("memory://") as mq, worker.running(mq):
+                await mq.publish("order", 1)
+                await asyncio.Event().wait()
+
+        async def main():
+            serving = asyncio.create_task(serve())
+            while not started:
+                await asyncio.sleep(0.01)
+
+        asyncio.run(main())
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(program)], check=True, timeout=60)
+
+
+def test_a_daemons_child_process_ends_on_sigterm():
+    program = """
+        import asyncio, multiprocessing, time
+        from mqdelay.cli.common import stop_signal
+
+        async def main():
+            stop_signal()
+            fork = multiprocessing.get_context("fork")
+            started = fork.Event()
+            child = fork.Process(target=lambda: (started.set(), time.sleep(30)))
+            child.start()
+            started.wait()
+            child.terminate()
+            child.join()
+            assert child.exitcode == -15
+
+        asyncio.run(main())
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(program)], check=True, timeout=60)
+
+
+async def test_a_suspect_does_not_stop_a_worker_that_cannot_give_messages_back(monkeypatch):
+    async def blocked(self, successor):
+        await asyncio.Event().wait()
+
+    def act(message):
+        if message.body == "fails":
+            monkeypatch.setattr(MemoryDelivery, "replace", blocked)
+            raise RuntimeError
+
+    async with Client(f"memory://?namespace=t{secrets.token_hex(4)}", timeout="100ms") as mq:
+        await mq.publish("other", "suspect")
+        for _ in range(2):
+            held = []
+            subscription = await mq._backend.subscribe(Inbox("b", "other"), 1, held.append)
+            await eventually(held.__len__)
+            await subscription.close()
+
+        failing, suspicious = Recorder(act=act), Recorder("b", ["other"])
+        async with failing.worker.running(mq, grace="0s"):
+            await mq.publish("order", "fails")
+            await failing.wait_for(1)
+            async with suspicious.worker.running(mq):
+                assert await suspicious.wait_for(1) == ["suspect"]
+                await mq.publish("order", "next")
+                assert await failing.wait_for(2) == ["fails", "next"]
