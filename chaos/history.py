@@ -117,6 +117,9 @@ class History:
     def __getitem__(self, kind: type[E]) -> list[E]:
         return self._events[kind]
 
+    def forget(self) -> None:
+        self._events.clear()
+
     def catch_up(self, folder: Path) -> "History":
         """Read the whole lines that the journals have gained."""
         for path in folder.glob("*.jsonl"):

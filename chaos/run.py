@@ -46,15 +46,16 @@ def run(scenario: Scenario, seed: int, folder: Path) -> Result:
                 time.sleep(max(0, started + scenario.soak_seconds * number / len(schedule) - time.time()))
                 if scenario.soak_seconds:
                     _sample_broker(world)
-            _drain(world)
+            history = _drain(world)
         finally:
             for number, server in enumerate(world.servers, 1):
                 (folder / f"server-{number}.log").write_text(server.logs())
-    return _judge(scenario, world)
+    return _judge(scenario, world, history)
 
 
 def _inflict(world: World, harm: Harm) -> None:
     time.sleep(world.random.uniform(1, 3))
+    world.recent.catch_up(world.folder).forget()
     began = time.time()
     harm.inflict(world)
     fault = Fault(began, harm.name, time.time())
@@ -67,7 +68,7 @@ def _inflict(world: World, harm: Harm) -> None:
 def _await_delivery(world: World, since: float) -> float:
     patience = RECOVERY_PATIENCE_SECONDS
     world.wait_for(lambda history: recovery(history, since, world.ends) < patience, patience, pause=0.5)
-    return recovery(world.history, since, world.ends)
+    return recovery(world.recent, since, world.ends)
 
 
 def _sample_broker(world: World) -> None:
@@ -77,36 +78,35 @@ def _sample_broker(world: World) -> None:
         world.record(Sample(time.time(), "broker", gauges))
 
 
-def _drain(world: World) -> None:
-    def all_arrived(history: History) -> bool:
-        missing = set(Checker(history, world.groups).lost())
-        if missing and missing <= {(end.id, end.group) for end in history[End] if end.verdict == "reject"}:
-            _record_dead_letters(world)
-        return not missing
-
+def _drain(world: World) -> History:
+    """Stop the publishers, and the rest once nothing is missing. Returns the whole history."""
     for publisher in world.roles["publisher"]:
         publisher.terminate()
+    history = History().catch_up(world.folder)
     # What should not arrive must have its chance to.
-    last_due = max(publish.due for publish in world.history[Publish])
+    last_due = max(publish.due for publish in history[Publish])
     time.sleep(max(0, last_due - time.time()) + STRAGGLER_SECONDS)
-    _record_dead_letters(world)
-    world.wait_for(all_arrived, DRAIN_PATIENCE_SECONDS, pause=3)
+    deadline = time.monotonic() + DRAIN_PATIENCE_SECONDS
+    while _anything_is_missing(world, history) and time.monotonic() < deadline:
+        time.sleep(STRAGGLER_SECONDS)
     for process in world.roles["daemon"] + world.roles["worker"]:
         process.terminate()
-    _record_dead_letters(world)
+    return history.catch_up(world.folder)
 
 
-def _record_dead_letters(world: World) -> None:
-    if not any(end.verdict == "reject" for end in world.history[End]):
-        return  # A bridge's consumer has no dead letters to list.
+def _anything_is_missing(world: World, history: History) -> bool:
+    missing = Checker(history.catch_up(world.folder), world.groups).lost()
+    # A bridge's consumer rejects nothing, and has no dead letters to list.
+    if not missing or not any(end.verdict == "reject" for end in history[End]):
+        return bool(missing)
     with BlockingClient(world.url, timeout="30s") as mq:
         for group in world.groups:
             letters = BlockingAdmin(mq).dead_letters(group, TOPIC, limit=None)
             world.record(*(Dead(letter.id, group, letter.error) for letter in letters))
+    return True
 
 
-def _judge(scenario: Scenario, world: World) -> Result:
-    history = world.history
+def _judge(scenario: Scenario, world: World, history: History) -> Result:
     checker = Checker(history, world.groups)
     recoveries = {fault: recovery(history, fault.healed_at, world.ends) for fault in history[Fault]}
     violations = checker.violations()

@@ -76,11 +76,8 @@ class World(ExitStack):
         self.proxies: list[Proxy] = []
         self.roles: dict[str, list[Process]] = {"worker": [], "daemon": [], "publisher": []}
         self.groups: set[str] = set()
-        self._history = History()
-
-    @property
-    def history(self) -> History:
-        return self._history.catch_up(self.folder)
+        self.recent = History()
+        """What has happened since the last fault began. It is polled, and so is kept small."""
 
     @property
     def ends(self) -> list[str]:
@@ -89,7 +86,7 @@ class World(ExitStack):
 
     def wait_for(self, condition: Callable[[History], object], seconds: float, pause: float = 0.3) -> bool:
         deadline = time.monotonic() + seconds
-        while not condition(self.history):
+        while not condition(self.recent.catch_up(self.folder)):
             if time.monotonic() > deadline:
                 return False
             time.sleep(pause)
