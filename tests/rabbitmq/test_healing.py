@@ -120,5 +120,6 @@ async def test_one_groups_full_queue_does_not_flood_the_others(site, server, mq)
     with pytest.raises(OutcomeUnknown) as failure:
         for _ in range(100):
             await mq.publish("order", 1)
-    await seen.up_to_now(mq)
-    assert 1 <= [message.id for message in seen.messages].count(failure.value.id) <= 3
+    await eventually(lambda: failure.value.id in [message.id for message in seen.messages])
+    await asyncio.sleep(1)
+    assert [message.id for message in seen.messages].count(failure.value.id) <= 3
