@@ -1,5 +1,6 @@
 """Finding dead letters, and replaying or dropping them."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, replace
@@ -60,8 +61,13 @@ class Selection:
         dry_run: bool = False,
     ) -> Tally:
         done = skipped = 0
+        task = asyncio.current_task()
+        assert task
+        cancellations = task.cancelling()
         async with aclosing(self._matches()) as matches:
             async for letter, delivery in matches:
+                if task.cancelling() > cancellations:  # A driver may swallow one, and Ctrl-C must stop this.
+                    raise asyncio.CancelledError
                 if not delivery.held:
                     raise Unavailable(
                         "the server took the dead letters back midway: none is lost, so try again"
