@@ -1,11 +1,13 @@
 """What an operator can do to the topology, and how it mends."""
 
 import asyncio
+import time
 
 import pytest
 
 from mqdelay import OutcomeUnknown, Outgoing, Refused
 from tests.rabbitmq.support import depth, outsider, set_policy
+from tests.servers import Proxy
 from tests.support import declare, eventually
 from tests.targets.rabbitmq import LADDERS
 
@@ -23,6 +25,22 @@ async def test_a_deleted_rung_is_declared_again_and_its_messages_are_not_early(s
     seen = await site.record()
     assert await seen.wait_for(1) == ["parked"]
     assert await depth(site, "mqdelay.wait.2s") == 0
+
+
+@pytest.mark.targets("rabbitmq-4.3")
+@pytest.mark.parametrize(("deleted", "waits_in"), [([], "parked"), (["unreadable"], "wait.30d")])
+async def test_a_reconnect_declares_rungs_again_only_if_other_queues_are_gone(site, deleted, waits_in):
+    proxy = site.enter_context(Proxy(site.url))
+    now_ns = time.time_ns()  # A clock that stands still keeps a held-up message on its one rung.
+    mq = await site.client(proxy.url, timeout="1m", clock=lambda: now_ns)
+    await mq.publish("order", "declares the rung", delay="30d")
+    proxy.refuse()
+    async with outsider(site) as channel:
+        for queue in ["wait.30d", *deleted]:
+            await channel.queue_delete(f"mqdelay.{queue}")
+    proxy.heal()
+    await mq.publish("order", "after", delay="30d")
+    assert await depth(site, f"mqdelay.{waits_in}") == 1
 
 
 @pytest.mark.parametrize("exchange", ["level.100ms", "due", "topics"])

@@ -32,6 +32,19 @@ class Declarer:
         self._connection = connection
         # The broker logs each refusal, so each is provoked once.
         self._forbidden: set[str] = set()
+        self._rungs: set[str] = set()
+        self._inherited: set[str] = set()
+
+    def successor(self, connection: DeclaringConnection) -> "Declarer":
+        """For the next connection. It trusts the rungs, until it finds any queue missing.
+
+        What was held up by an outage has odd waits left, and would queue for dozens of declarations.
+        """
+        heir = Declarer(connection)
+        heir._inherited = self.declared & self._rungs
+        heir._rungs |= heir._inherited
+        heir.declared |= heir._inherited
+        return heir
 
     async def declare(self, parts: Iterable[Part]) -> None:
         for part in parts:
@@ -43,10 +56,15 @@ class Declarer:
                     raise Unavailable(str(error)) from None
                 raise ConfigurationError(f"{error}. {part.hint}" if part.hint else str(error)) from None
             self.declared.add(part.name)
+            if part.parks:
+                self._rungs.add(part.name)
 
     async def _declare(self, part: Part) -> None:
         queues = [queue for queue in part.declarations if isinstance(queue, Queue)]
         missing = [queue for queue in queues if await self._is_missing(queue)]
+        if missing:  # This may be a new, empty broker.
+            self.declared -= self._inherited
+            self._inherited.clear()
         await self._create_or_check(part)
         if missing:
             await self._make_recoverable(missing[-1])

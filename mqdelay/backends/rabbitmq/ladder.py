@@ -69,4 +69,5 @@ class Ladder:
         ttl_ms = digit * level.unit_ms
         name = self._topology.name(f"wait.{format_ms(ttl_ms)}")
         queue = forwarding_queue(name, self._onward[index].name, {"x-message-ttl": ttl_ms})
-        return Part(name, (queue, on_header(self._exchanges[index].name, queue, level.header, str(digit))))
+        binding = on_header(self._exchanges[index].name, queue, level.header, str(digit))
+        return Part(name, (queue, binding), parks=True)

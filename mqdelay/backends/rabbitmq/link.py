@@ -82,7 +82,8 @@ class Link:
                 raise ConfigurationError("the client was closed")
             if not (self.connection and self.connection.is_open and self._declarer):
                 self.connection = await self._open_any()
-                self._declarer = Declarer(self.connection)
+                declarer_for = self._declarer.successor if self._declarer else Declarer
+                self._declarer = declarer_for(self.connection)
                 if self._closed:
                     await self.connection.close()
             return self.connection, self._declarer

@@ -63,6 +63,8 @@ class Part:
     declarations: tuple[Declaration, ...] = field(compare=False)
     hint: str = field(default="", compare=False)
     """What to tell the user if the broker refuses them."""
+    parks: bool = field(default=False, compare=False)
+    """Whether a message that finds it missing is parked, which gets it mended."""
 
 
 def forwarding_queue(name: str, exchange: str, extra: Arguments | None = None) -> Queue:
