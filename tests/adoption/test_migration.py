@@ -45,6 +45,7 @@ def new_url(server, shared_server):
 
 
 @pytest.mark.targets("plugin")
+@pytest.mark.timeout(600)
 async def test_from_the_plugin_to_4_3_with_messages_in_flight(site, server, new_url, theirs, command):
     old_url = plain(site.url)
 

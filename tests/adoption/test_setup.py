@@ -88,6 +88,7 @@ async def test_everything_works_with_no_configure_rights(site, server, theirs, c
         exchange = await limited.channel.get_exchange("events", ensure=False)
         await publish_later(exchange, aio_pika.Message(b"2"), "order", delay="40ms")
         site.process("bridge", "--from", "delayed", "--to", "events", url=user())
+        await theirs.wait_for_bridges()
         await theirs.publish("delayed", b"3", delay=50)
         await theirs.publish("delayed", b"4", delay=50, headers={"x-death": [1, "a"]})
         await theirs.publish("delayed", b"5", delay=50)
