@@ -26,6 +26,7 @@ def mqdelay(*arguments, stdin=b"", url=""):
         (["publish", "order", "{}", "--at", "2030-01-31 09:00"], "no time zone"),
         (["publish", "order", "{}", "--at", "01/02/2030"], "write it as"),
         (["publish", "order", "{}", "--url", "memory://"], "inside one process"),
+        (["stats", "--url", "sqlite:///mistyped.db"], "there is no file"),
         (["run", "app"], "app:worker"),
         (["run", "nowhere\x1b[31m:worker"], "no module"),
         (["run", "tests/apps/journal.py:wrker"], "try tests.apps.journal:worker"),

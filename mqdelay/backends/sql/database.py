@@ -78,6 +78,9 @@ class Database(ABC):
     @abstractmethod
     async def diagnose(self) -> Sequence[Finding]: ...
 
+    def check_exists(self) -> None:  # noqa: B027
+        """Keep a look at a mistyped database from creating it, where connecting would."""
+
     async def connect(self) -> None:
         async with pool.deadline(self.timeout, self.address), self._writers.borrow():
             pass

@@ -64,6 +64,10 @@ class SQLite(Database):
     async def open(self) -> "Connection":
         return Connection(self._path)
 
+    def check_exists(self) -> None:
+        if not self._path.exists():
+            raise ConfigurationError(f"there is no file {self._path}: an absolute path takes four slashes")
+
     def lock(self, names: Iterable[str], *, shared: bool = False) -> list[Statement]:
         return []
 

@@ -108,9 +108,11 @@ class SqlStore:
         await self._db.listen(notify)
 
     async def inboxes(self) -> Sequence[Inbox]:
+        self._db.check_exists()
         return [Inbox(*row) for row in await self._db.read(f"SELECT group_name, topic FROM {self._inboxes}")]
 
     async def census(self) -> Census:
+        self._db.check_exists()
         *bounds, longest = TIME_LEFT_BOUNDS_MS
         bands = " ".join(f"WHEN wake_ms <= @now + {bound} THEN {bound}" for bound in bounds)
         count = f"SELECT count(*) FROM {self._messages} AS m WHERE m.topic = i.topic"
@@ -165,6 +167,7 @@ class SqlStore:
         return int((await self._db.read("SELECT @now"))[0][0])
 
     async def diagnose(self) -> Sequence[Finding]:
+        self._db.check_exists()
         return await self._db.diagnose()
 
     async def close(self) -> None:
