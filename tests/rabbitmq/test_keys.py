@@ -29,14 +29,17 @@ async def test_messages_with_no_key_pay_nothing(site, mq):
 
 
 async def test_a_worker_reads_further_back_for_an_older_message(site, mq):
-    seen = await site.record()
+    go = asyncio.Event()
+    seen = await site.record(act=lambda message: go.wait(), concurrency=1)
     await mq.publish("order", "recent", key="recent")
     await seen.wait_for(1)
     long_ago = await site.client(clock=days_ahead(-30))
-    await long_ago.publish("order", "old", key="old", delay="200ms")
-    await long_ago.publish("order", "old and cancelled", key="cancelled", delay="2s")
+    await long_ago.publish("order", "old and cancelled", key="cancelled")
     await mq.cancel("order", key="cancelled")
-    assert await seen.up_to_now(mq, "2500ms") == ["recent", "old"]
+    await long_ago.publish("order", "old", key="old")
+    go.set()
+    await seen.wait_for(2)
+    assert await seen.up_to_now(mq) == ["recent", "old"]
 
 
 @on_one_broker
