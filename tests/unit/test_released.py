@@ -1,0 +1,72 @@
+"""What users depend on. A change here needs a line in CHANGELOG.md, and for stored things a migration."""
+
+import importlib
+import inspect
+
+import pytest
+
+import mqdelay
+from mqdelay.backends.leases import records
+from mqdelay.backends.rabbitmq.routing import Router
+from mqdelay.backends.rabbitmq.topology import Queue
+from mqdelay.backends.seam import Envelope, Inbox
+
+PUBLIC_NAMES = {
+    "mqdelay": """BlockingClient Client ConfigurationError InvalidArgument Message MqdelayError NotSent
+        OutcomeUnknown Outgoing PublishError PublishManyError Receipt Refused Reject Retry Snooze Topic
+        Unavailable Unsupported Worker""",
+    "mqdelay.admin": "Admin BlockingAdmin DeadLetter Finding GroupStats Stats Tally",
+    "mqdelay.hooks": "Hook Outcome Publication Run",
+    "mqdelay.outbox": "Outbox Relay",
+    "mqdelay.testing": "BlockingVirtualClient Run VirtualClient",
+}
+
+
+@pytest.mark.parametrize("module", PUBLIC_NAMES)
+def test_the_public_names(module):
+    assert sorted(importlib.import_module(module).__all__) == PUBLIC_NAMES[module].split()
+
+
+@pytest.mark.parametrize("method", ["__init__", "publish", "publish_many", "cancel"])
+def test_the_blocking_client_has_the_same_methods(method):
+    blocking, awaited = (getattr(client, method) for client in (mqdelay.BlockingClient, mqdelay.Client))
+    assert inspect.signature(blocking) == inspect.signature(awaited)
+
+
+def test_the_arguments_of_rabbitmqs_queues():
+    router = Router("mqdelay")
+    topology = router.topology
+    parts = [*router.route("out.events:order", 1_800_000).needs, topology.inbox(Inbox("a", "order"))]
+    declared = [item for part in [*parts, topology.key_stream("order")] for item in part.declarations]
+
+    quorum = {"x-queue-type": "quorum", "x-delivery-limit": 2147483647}
+    forwarding = {**quorum, "x-dead-letter-strategy": "at-least-once", "x-overflow": "reject-publish"}
+    kept = {**forwarding, "x-dead-letter-exchange": "mqdelay.unreadable"}
+    assert {item.name: item.arguments for item in declared if isinstance(item, Queue)} == {
+        "mqdelay.unreadable": quorum,
+        "mqdelay.parked": kept,
+        "mqdelay.unclaimed.order": kept,
+        "mqdelay.dead.a:order": kept,
+        "mqdelay.ready.a:order": {
+            **forwarding,
+            "x-dead-letter-exchange": "mqdelay.dead",
+            "x-dead-letter-routing-key": "mqdelay.dead.a:order",
+        },
+        "mqdelay.wait.30m": {
+            **forwarding,
+            "x-dead-letter-exchange": "mqdelay.level.1h",
+            "x-message-ttl": 1_800_000,
+        },
+        "mqdelay.out.events:order": {**forwarding, "x-dead-letter-exchange": "events", "x-message-ttl": 0},
+        "mqdelay.keys.order": {
+            "x-queue-type": "stream",
+            "x-max-age": "400D",
+            "x-stream-max-segment-size-bytes": 20_000_000,
+        },
+    }
+
+
+def test_a_version_1_record_of_sql_or_redis_opens():
+    stored = b'{"id":"i","due":5,"type":"t","headers":{"h":1},"key":"k","attempt":2,"error":"e"}\nbody\n'
+    expected = Envelope("i", "order", b"body\n", 5, "t", {"h": 1}, key="k", attempt=2, error="e")
+    assert records.decode("order", stored) == expected
