@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import signal
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -44,6 +45,7 @@ def main() -> int:
     if unknown := set(names) - set(SCENARIOS):
         parser.error(f"no scenario {', '.join(unknown)}: choose from {', '.join(SCENARIOS)}")
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that containers are removed.
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
     logging.getLogger("chaos").setLevel(logging.INFO)
     out = (options.out or Path(tempfile.mkdtemp(prefix="mqdelay-chaos-"))).resolve()

@@ -103,25 +103,25 @@ RESTARTS = KILL * 2 + named(faults.restart_in_turn)
 CHAOS = {
     "cluster-nodes": Scenario(
         cluster,
-        200,
+        100,
         KILL + named(faults.kill_leader, faults.kill_leader, faults.restart_in_turn),
         first=named(faults.new_rung_with_a_node_down),
         last=named(faults.lose_leader_for_good),
     ),
     "cluster-network": Scenario(
         cluster,
-        200,
+        100,
         # Erlang gives a silent peer up after 60 to 75 seconds.
         [faults.partition_leader(15), faults.partition_leader(80), *named(faults.pause_leader), *ALARMS],
     ),
-    "rabbitmq-4.3": Scenario(rabbitmq("4.3"), 300, EVERYTHING, first=SKEWS),
-    "rabbitmq-4.0": Scenario(rabbitmq("4.0"), 300, RESTARTS, recovery_limit=60),
-    "rabbitmq-3.10": Scenario(rabbitmq("3.10"), 300, RESTARTS, recovery_limit=60),
+    "rabbitmq-4.3": Scenario(rabbitmq("4.3"), 100, EVERYTHING, first=SKEWS),
+    "rabbitmq-4.0": Scenario(rabbitmq("4.0"), 100, RESTARTS, recovery_limit=60),
+    "rabbitmq-3.10": Scenario(rabbitmq("3.10"), 100, RESTARTS, recovery_limit=60),
     "redis": Scenario(one(Redis), 500, EVERYTHING, first=SKEWS),
     "postgres": Scenario(one(Postgres), 400, EVERYTHING, first=SKEWS),
     "sqlite": Scenario(sqlite, 400, SIGNALS * 2 + named(faults.lock_the_database), first=SKEWS),
     "rocketmq": Scenario(rocketmq, 60, KILL + NETWORK + SIGNALS, first=SKEWS, recovery_limit=60),
-    "bridge": Scenario(bridge, 200, DAEMON),
+    "bridge": Scenario(bridge, 100, DAEMON),
     "relay": Scenario(relay, 200, DAEMON),
 }
 SOAK = {

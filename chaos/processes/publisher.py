@@ -64,13 +64,15 @@ async def publisher(stage: Stage) -> None:
             # Some withdrawals race the delivery, and some meet a pending retry.
             await asyncio.sleep(traffic.random.choice((0, 0.05, 0.3, 1, 1.5)))
 
-    client = Client(stage.orders.url, timeout=stage.orders.timeout, clock=stage.clock)
-    async with client as mq, asyncio.TaskGroup() as calls:
+    # It connects with its first message, so that a slow start is one more outcome to record.
+    mq = Client(stage.orders.url, timeout=stage.orders.timeout, clock=stage.clock)
+    async with asyncio.TaskGroup() as calls:
         async for count in traffic.ticks():
             keyed = sum(traffic.random.random() < KEYED_SHARE for _ in range(count))
             calls.create_task(publish_batch(count - keyed))
             for _ in range(keyed):
                 calls.create_task(use_a_key())
+    await mq.close()
 
 
 if __name__ == "__main__":
