@@ -177,8 +177,9 @@ class _Flow:
         claims = await self._source.claim(room, int(timeout * _LEASE * 1000))
         superseded = await self._source.superseded(claims)
         for claim in claims:
-            if claim.seq in superseded:
+            if claim.seq in superseded and claim.operation.operation == "publish":
                 # Sending it would let a worker start an overdue message just ahead of its cancel.
+                # A cancel is always sent, since the publish after it may be held up.
                 self._ended.append((claim, None))
             else:
                 task = spawn(self._forward(claim, deadline), "relay's send")
@@ -209,13 +210,13 @@ class _Flow:
         envelope = operation.envelope()
         try:
             client._check_supported(envelope)
-        except Unsupported as error:
+            return await client._send(envelope)
+        except (Unsupported, Refused) as error:
             # It cannot go yet, but the message that it replaces must not run in the meantime.
-            if envelope.key is not None and claim.error != str(error):
+            if envelope.key is not None and claim.error != fit_error(str(error)):
                 with suppress(Unsupported):
                     await client.cancel(envelope.topic, key=envelope.key)
             raise
-        return await client._send(envelope)
 
     def _failure(self, claim: Claim, error: Exception) -> Failure:
         text = fit_error("its claim ran out" if isinstance(error, TimeoutError) else str(error))

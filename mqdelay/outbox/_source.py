@@ -48,8 +48,8 @@ class Source(ABC):
         self._table = Table(database.namespace)
         self._connections = Pool(database.open, 1)
         self._has_later, has_earlier = self._has_neighbour(">"), self._has_neighbour("<")
-        # Only a key's oldest row is sent, so no two are ever on their way at once, whichever relays have
-        # them. A superseded row is not sent, and need not wait its turn.
+        # A key's last row waits until the others are gone, whichever relays have them, so it has the last
+        # word. Those need not wait their turn: a superseded publish is not sent, and cancels have no order.
         self._claimable = f"""FROM {self._table.name} AS this
             WHERE next_try_ms <= @now AND (key IS NULL OR {self._has_later} OR NOT {has_earlier})
             ORDER BY next_try_ms, seq"""

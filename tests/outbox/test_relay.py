@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from mqdelay import Client, ConfigurationError, Outgoing, Topic
+from mqdelay import Client, ConfigurationError, NotSent, Outgoing, Refused, Topic
 from mqdelay.outbox import Outbox, Relay, _relay
 from tests.servers import Proxy
 from tests.support import Site, eventually
@@ -93,6 +93,24 @@ async def test_a_backlog_never_runs_what_was_cancelled_or_replaced(database, mem
     await emptied(database)
     assert await seen.wait_for(1) == ["same key, other topic"]
     assert await (await memory_site.record("b")).up_to_now(mq, "1ms") == ["last"]
+
+
+@pytest.mark.parametrize(("failure", "cancels"), [(NotSent, True), (Refused, False)])
+async def test_a_publish_that_is_stuck_does_not_let_the_old_message_run(
+    sqlite, memory_site, failure, cancels
+):
+    class Stuck(Client):
+        async def _send(self, envelope):
+            raise failure(envelope.id, "its queue is full")
+
+    mq = await memory_site.client()
+    await mq.publish("order", "old", key="7")
+    if cancels:
+        commit(sqlite, lambda outbox: outbox.cancel("order", key="7"))
+    new = commit(sqlite, lambda outbox: outbox.publish("order", "new", key="7"))
+    async with Stuck(memory_site.url) as stuck, Relay(sqlite.url).running(stuck):
+        await eventually(lambda: sqlite.waiting() == [new.id] and all(sqlite.waiting("error")))
+    assert await (await memory_site.record()).up_to_now(mq, "1ms") == []
 
 
 async def test_several_relays_send_each_row_once_and_keep_each_keys_order(database, memory_site):
