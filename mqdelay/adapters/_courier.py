@@ -135,6 +135,7 @@ class Courier:
 
     async def deliver(self, job: Job, seconds: float) -> Receipt:
         id, progress = str(job.letter.properties.message_id), _Progress()
+        deadline = time.monotonic() + seconds
         try:
             async with self._driver.within(seconds):
                 await self._send(job, progress)
@@ -142,7 +143,8 @@ class Courier:
             raise progress.failure(id, f"{progress.reason} (gave up after {seconds:g}s)") from None
         except MqdelayError as error:
             raise progress.failure(id, str(error)) from None
-        await self._sweep_if_due(job.router, seconds)
+        if (left := deadline - time.monotonic()) > seconds / 2:  # Otherwise a later call sweeps.
+            await self._sweep_if_due(job.router, left)
         return Receipt(id, to_datetime(job.due_ms))
 
     async def _send(self, job: Job, progress: _Progress) -> None:

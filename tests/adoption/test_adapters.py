@@ -163,6 +163,22 @@ async def test_it_mends_what_was_deleted_and_sends_parked_messages_on(theirs, pr
 
 
 @once
+async def test_sweeping_gets_only_what_is_left_of_the_timeout(program, monkeypatch):
+    sweeps, allowances = [], []
+
+    async def sweep(courier, router):
+        sweeps.append(router)
+
+    for driver in (aio_pika_adapter._Driver, pika_adapter._Driver):
+        monkeypatch.setattr(
+            driver, "within", lambda self, s, within=driver.within: allowances.append(s) or within(self, s)
+        )
+    monkeypatch.setattr(_courier.Courier, "_sweep", sweep)
+    await program.publish(b"", delay="1h", timeout="1m")
+    assert sweeps and allowances[1] < allowances[0]
+
+
+@once
 async def test_times_namespaces_and_dropping(theirs, program):
     got, at = await theirs.listen(key="wanted"), datetime.now(UTC) + timedelta(seconds=0.5)
     options = {"at": at, "namespace": "shop", "unroutable": "drop"}
