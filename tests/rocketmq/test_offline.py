@@ -1,15 +1,17 @@
 """Names, URLs and the wire format, which need no server."""
 
+import asyncio
 import re
 import subprocess
 import sys
+from contextlib import closing, suppress
 from itertools import product
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mqdelay import Client, ConfigurationError, Unsupported
+from mqdelay import Client, ConfigurationError, MqdelayError, Unsupported
 from mqdelay.backends.rocketmq.protocol import types_of
 from mqdelay.backends.rocketmq.topology import Topology
 from mqdelay.backends.rocketmq.wire import decode, encode
@@ -94,6 +96,22 @@ async def test_keys_without_a_store_name_the_option():
     with pytest.raises(Unsupported, match=r"\?keys=URL"):
         await mq.cancel("order", key="7")
     await mq.close()
+
+
+async def test_closing_while_it_connects_ends_the_call_and_leaves_no_socket():
+    accepted = asyncio.Queue()
+    async with await asyncio.start_server(lambda *ends: accepted.put_nowait(ends), "127.0.0.1", 0) as silent:
+        mq = Client(f"rocketmq://127.0.0.1:{silent.sockets[0].getsockname()[1]}", timeout="1h")
+        connecting = asyncio.create_task(mq._backend.declare([]))
+        await asyncio.sleep(0)
+        await mq._backend.close()
+        reader, writer = await accepted.get()
+        with closing(writer):
+            async with asyncio.timeout(20):
+                with suppress(ConnectionError):
+                    await reader.read()
+                with pytest.raises(MqdelayError, match="closed"):
+                    await connecting
 
 
 def test_other_backends_import_none_of_it():

@@ -127,6 +127,8 @@ class Proxy:
                     try:
                         return await attempt()
                     except Unavailable as error:
+                        if self._closed:
+                            raise
                         trouble = str(error)
                     await backoff.pause()
         except TimeoutError:
@@ -162,6 +164,9 @@ class Proxy:
             ) from None
         except (OSError, UnicodeError) as error:
             raise Unavailable(f"cannot reach {self._address}: {error}") from None
+        if self._closed:  # While it was connecting, so there was nothing to hang up.
+            self._hang_up()
+            raise Unavailable("the client was closed")
 
     def _hang_up(self) -> None:
         if self._connection:
