@@ -17,7 +17,8 @@ _PREAMBLE = """\
 expect() {  # mqadmin exits with 0 even when it fails, so check what it says.
   want=$1; shift
   for try in 1 2 3; do said=$("$@"); case $said in *"$want"*) return ;; esac; done
-  echo "Stopped, since this did not say '$want': $*" >&2; exit 1
+  echo "Stopped, since this did not say '$want': $*" >&2
+  echo "Run it until it does, since this script may skip it next time. Then run the script again." >&2; exit 1
 }
 expect "$CLUSTER" mqadmin topicList
 topics=$said
