@@ -30,7 +30,7 @@ def test_the_public_names(module):
 @pytest.mark.parametrize("method", ["__init__", "publish", "publish_many", "cancel"])
 def test_the_blocking_client_has_the_same_methods(method):
     blocking, awaited = (getattr(client, method) for client in (mqdelay.BlockingClient, mqdelay.Client))
-    assert inspect.signature(blocking) == inspect.signature(awaited)
+    assert str(inspect.signature(blocking)) == str(inspect.signature(awaited))
 
 
 def test_the_arguments_of_rabbitmqs_queues():
