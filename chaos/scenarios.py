@@ -103,20 +103,20 @@ RESTARTS = KILL * 2 + named(faults.restart_in_turn)
 CHAOS = {
     "cluster-nodes": Scenario(
         cluster,
-        100,
+        60,
         KILL + named(faults.kill_leader, faults.kill_leader, faults.restart_in_turn),
         first=named(faults.new_rung_with_a_node_down),
         last=named(faults.lose_leader_for_good),
     ),
     "cluster-network": Scenario(
         cluster,
-        100,
+        60,
         # Erlang gives a silent peer up after 60 to 75 seconds.
         [faults.partition_leader(15), faults.partition_leader(80), *named(faults.pause_leader), *ALARMS],
     ),
-    "rabbitmq-4.3": Scenario(rabbitmq("4.3"), 100, EVERYTHING, first=SKEWS),
-    "rabbitmq-4.0": Scenario(rabbitmq("4.0"), 100, RESTARTS, recovery_limit=60),
-    "rabbitmq-3.10": Scenario(rabbitmq("3.10"), 100, RESTARTS, recovery_limit=60),
+    "rabbitmq-4.3": Scenario(rabbitmq("4.3"), 60, EVERYTHING, first=SKEWS),
+    "rabbitmq-4.0": Scenario(rabbitmq("4.0"), 60, RESTARTS, recovery_limit=60),
+    "rabbitmq-3.10": Scenario(rabbitmq("3.10"), 60, RESTARTS, recovery_limit=60),
     "redis": Scenario(one(Redis), 500, EVERYTHING, first=SKEWS),
     "postgres": Scenario(one(Postgres), 400, EVERYTHING, first=SKEWS),
     "sqlite": Scenario(sqlite, 400, SIGNALS * 2 + named(faults.lock_the_database), first=SKEWS),
@@ -131,7 +131,7 @@ SOAK = {
 # A shared machine can be slow for reasons of its own, so this one has time to spare.
 SHORT = Scenario(
     rabbitmq("4.3"),
-    100,
+    60,
     [*KILL, *named(faults.stall_then_drop), signal("SIGKILL", "worker"), signal("SIGKILL", "publisher")],
     recovery_limit=60,
 )

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from chaos.history import End, Start
 from chaos.processes.stage import TOPIC, Stage, perform
-from mqdelay import Client, Message, Reject, Retry, Worker
+from mqdelay import Client, Message, Reject, Retry, Unavailable, Worker
 
 RETRY_SECONDS = 1
 SLOW_SECONDS = 0.3
@@ -41,9 +41,12 @@ async def work(stage: Stage) -> None:
             raise Retry()
         stage.record(End(now, id, group, attempt, "done"))
 
-    async with Client(stage.orders.url, clock=clock) as mq, worker.running(mq):
-        stage.ready()
-        await stage.stopping.wait()
+    while not stage.stopping.is_set():
+        # Like `mqdelay run`, it waits for a server that is slow to answer at the start.
+        with suppress(Unavailable):
+            async with Client(stage.orders.url, clock=clock) as mq, worker.running(mq):
+                stage.ready()
+                await stage.stopping.wait()
 
 
 if __name__ == "__main__":
