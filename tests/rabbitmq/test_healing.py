@@ -2,13 +2,16 @@
 
 import asyncio
 import time
+from contextlib import suppress
+from urllib.parse import urlsplit
 
 import pytest
 
-from mqdelay import OutcomeUnknown, Outgoing, Refused
+from mqdelay import NotSent, OutcomeUnknown, Outgoing, Refused
 from tests.rabbitmq.support import depth, outsider, set_policy
 from tests.servers import Proxy
 from tests.support import declare, eventually
+from tests.targets import with_options
 from tests.targets.rabbitmq import LADDERS
 
 pytestmark = pytest.mark.targets(*LADDERS)
@@ -141,3 +144,19 @@ async def test_one_groups_full_queue_does_not_flood_the_others(site, server, mq)
     await eventually(lambda: failure.value.id in [message.id for message in seen.messages])
     await asyncio.sleep(1)
     assert [message.id for message in seen.messages].count(failure.value.id) <= 3
+
+
+@pytest.mark.targets("rabbitmq-4.3")
+async def test_a_host_that_leaves_a_declaration_unanswered_is_left_for_the_next(site):
+    proxy = site.enter_context(Proxy(site.url))
+    second_host = urlsplit(site.url).netloc.rpartition("@")[2]
+    url = urlsplit(proxy.url)
+    both = url._replace(netloc=f"{url.netloc},{second_host}").geturl()
+    mq = await site.client(with_options(both, heartbeat=600), timeout="5s")
+    proxy.stall()
+
+    async def published():
+        with suppress(NotSent):
+            return await mq.publish("order", 1, delay="30d")
+
+    await eventually(published)

@@ -29,6 +29,10 @@ class BrokerRefusal(ConfigurationError):
         return str(self.args[1])
 
 
+class NoAnswer(Unavailable):
+    """A request ran out of time, on a connection that is still open."""
+
+
 class Closable:
     def __init__(self, timeout: float) -> None:
         self.closed: asyncio.Future[MqdelayError] = asyncio.get_running_loop().create_future()
@@ -50,7 +54,7 @@ class Closable:
         await asyncio.wait([answer, self.closed], timeout=self._timeout, return_when=asyncio.FIRST_COMPLETED)
         if answer.done():
             return answer.result()
-        raise self.closed.result() if self.closed.done() else Unavailable("the broker does not answer")
+        raise self.closed.result() if self.closed.done() else NoAnswer("the broker does not answer")
 
 
 class Channel(Closable):

@@ -10,7 +10,7 @@ import pika
 
 from mqdelay._errors import ConfigurationError, MqdelayError, Unavailable
 from mqdelay.backends.background import Backoff
-from mqdelay.backends.rabbitmq.connection import Channel, Connection
+from mqdelay.backends.rabbitmq.connection import Channel, Connection, NoAnswer
 from mqdelay.backends.rabbitmq.declaring import Declarer
 from mqdelay.backends.rabbitmq.topology import Part
 
@@ -43,8 +43,14 @@ class Link:
 
     async def declare(self, parts: Iterable[Part], *, again: bool = False) -> None:
         """Declare the parts that this connection has not; or, `again`, all of them."""
-        _, declarer = await self._connect()
-        await declarer.declare(part for part in parts if again or part.name not in declarer.declared)
+        connection, declarer = await self._connect()
+        try:
+            await declarer.declare(part for part in parts if again or part.name not in declarer.declared)
+        except NoAnswer:
+            # A node that is cut off from its cluster sends heartbeats, but can declare nothing.
+            if len(self._endpoints) > 1 and not connection.blocked:
+                connection.abort("the broker does not answer")
+            raise
 
     def forget_declarations(self) -> None:
         if self._declarer:
