@@ -3,14 +3,17 @@
 import sqlite3
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import NamedTuple
+
+import httpx
 
 from chaos.processes.stage import TOPIC
 from chaos.world import World
 from tests.servers import RabbitMQ
 
 SKEW_SECONDS = 120
+REJOIN_SECONDS = 120
 
 
 class Harm(NamedTuple):
@@ -119,6 +122,17 @@ def _leader(world: World) -> RabbitMQ:
     return next(node for node in world.cluster.nodes if node.name == name)
 
 
+def _await_rejoining(node: RabbitMQ) -> None:
+    """A node is healthy once it can write to the cluster's metadata, which TCP's back-off delays."""
+    url, deadline = f"{node.management_url}/api/global-parameters/chaos", time.monotonic() + REJOIN_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(httpx.HTTPError):
+            httpx.put(url, json={"value": time.time()}, timeout=2, trust_env=False).raise_for_status()
+            return
+        time.sleep(0.2)
+    raise RuntimeError(f"{node.name} did not rejoin its cluster")
+
+
 def kill_leader(world: World) -> None:
     node = _leader(world)
     node.kill()
@@ -131,6 +145,7 @@ def pause_leader(world: World) -> None:
     node.pause()
     _hold(world, 15, 20)
     node.unpause()
+    _await_rejoining(node)
 
 
 def partition_leader(seconds: float) -> Harm:
@@ -139,6 +154,7 @@ def partition_leader(seconds: float) -> Harm:
         world.cluster.partition(node)
         time.sleep(seconds)
         world.cluster.heal(node)
+        _await_rejoining(node)
 
     return Harm(f"partition a leader for {seconds}s", inflict)
 
