@@ -70,6 +70,18 @@ class OnClientLoop(BlockingCalls):
         return _submit(loop, partial(call, self._client)).result()
 
 
+class ClientOnAThread:
+    """A plain handler's `message.client`. A publish that nobody can await would vanish, so it raises."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("publish", "publish_many", "cancel") and asyncio._get_running_loop() is None:
+            raise ConfigurationError(f"a plain handler cannot await: use message.client.blocking.{name}")
+        return getattr(self._client, name)
+
+
 class LoopThread:
     """An event loop on a thread of its own."""
 

@@ -79,6 +79,13 @@ class Client:
     async def __aexit__(self, *exc_info: object) -> None:
         await self.close()
 
+    if not TYPE_CHECKING:
+
+        def __enter__(self):
+            raise TypeError("a Client needs `async with`; in plain code, use BlockingClient")
+
+        def __exit__(self, *exc_info): ...
+
     async def close(self) -> None:
         if not self._closed:
             backend = self._use()

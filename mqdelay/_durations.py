@@ -92,7 +92,7 @@ def _unit_ms(unit: str, written: str) -> int:
     if unit == "M":
         raise InvalidArgument(f"'M' in {written!r} could be minutes or months: write 'm', or count days")
     if unit.lower() in _CALENDAR_UNITS:
-        raise InvalidArgument(f"months and years vary in length ({written!r}): count days, or use at=")
+        raise InvalidArgument(f"months and years vary in length ({written!r}): count days, or give a date")
     if unit.lower() not in _UNIT_MS:
         raise InvalidArgument(f"{unit!r} in {written!r} is not a unit: use ms, s, m, h, d or w")
     return _UNIT_MS[unit.lower()]

@@ -4,11 +4,12 @@ import asyncio
 import contextvars
 import inspect
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
+from mqdelay._blocking import ClientOnAThread
 from mqdelay._client import Client
 from mqdelay._clock import to_datetime
 from mqdelay._durations import format_ms
@@ -48,6 +49,7 @@ class Attempts:
     ) -> None:
         self._handler = handler
         self._client = client
+        self._handlers_client = client if handler.is_async else cast(Client, ClientOnAThread(client))
         self._clock = client._clock
         self._hooks = hooks
         self._threads = threads
@@ -144,7 +146,7 @@ class Attempts:
             dict(envelope.headers),
             to_datetime(envelope.due_ms),
             envelope.attempt,
-            self._client,
+            self._handlers_client,
         )
 
     async def _call(self, message: Message[Any]) -> None:
@@ -156,18 +158,10 @@ class Attempts:
             loop = asyncio.get_running_loop()
             result = await loop.run_in_executor(self._threads, context.run, self._call_plain, message)
         # A plain decorator can hide an async handler, which must not be acked without having run.
-        if not inspect.isawaitable(result):
-            return
-        if handler.timeout is None:
-            await result
-            return
-        try:
-            async with asyncio.timeout(handler.timeout) as limit:
-                await result
-        except TimeoutError as error:
-            if limit.expired():
-                raise TimeoutError(f"the handler ran past its timeout of {handler.timeout:g}s") from error
-            raise
+        if inspect.isawaitable(result):
+            result = await (result if handler.timeout is None else _within(handler.timeout, result))
+        if isinstance(result, Retry | Snooze | Reject):  # `return` for `raise` must not lose the message.
+            raise result
 
     def _call_plain(self, message: Message[Any]) -> object:
         try:
@@ -186,3 +180,13 @@ class Attempts:
             fate = f"it runs again in {format_ms(self._clock.wait_until(successor.due_ms))}"
         details = (self._handler, envelope.id, envelope.attempt, describe(error), fate)
         _log.log(level, "%s message %r, attempt %d, ended in %r; %s", *details, exc_info=trace)
+
+
+async def _within(seconds: float, running: Awaitable[object]) -> object:
+    try:
+        async with asyncio.timeout(seconds) as limit:
+            return await running
+    except TimeoutError as error:
+        if limit.expired():
+            raise TimeoutError(f"the handler ran past its timeout of {seconds:g}s") from error
+        raise

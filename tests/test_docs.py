@@ -40,6 +40,8 @@ async def test_python_blocks_run(page, site, monkeypatch):
         if excerpt := re.match(r"# from (\S+)\n", block):
             lines = [line.strip() for line in (ROOT / excerpt[1]).read_text().splitlines()]
             assert "\n".join(line.strip() for line in block.splitlines()[1:]) in "\n".join(lines)
+        elif "asyncio.run(" in block:
+            await asyncio.to_thread(exec, block, vars(module))
         elif running := eval(compile(block, page.name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), vars(module)):
             await running
     for name, test in list(vars(module).items()):

@@ -48,6 +48,9 @@ def _judge_groups(stats: Stats, scope: Scope) -> Iterator[Finding]:
         yield Finding("unknown", "Backlogs and dead letters were not counted", fix)
         return
     found = {(group.group, group.topic) for group in stats.groups}
+    if scope.group and not scope.named and not found:
+        text = f"Group {scope.group} is not subscribed to any topic"
+        yield Finding("fault", text, "Check its spelling against `mqdelay stats`, or start its worker")
     for inbox in scope.named:
         if inbox not in found:
             text = f"Group {inbox.group} is not subscribed to {inbox.topic}"

@@ -64,7 +64,8 @@ class Address:
         return {name: value for name in names if (value := self.take(name)) is not None}
 
     def refuse_leftovers(self) -> None:
+        known = ", ".join(sorted(self._known)) or "none"
         for name in self._options:
             raise ConfigurationError(
-                f"{self.scheme}:// has no option {name!r}; it takes {', '.join(sorted(self._known))}"
+                f"{self.scheme}:// has no option {name!r}; it takes {known}. Options are joined with '&'"
             )

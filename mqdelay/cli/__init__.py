@@ -1,6 +1,7 @@
 """The `mqdelay` command."""
 
 import sys
+from typing import Annotated
 
 import typer
 
@@ -26,6 +27,22 @@ app.command()(setup.setup)
 app.command()(unsubscribe.unsubscribe)
 app.command()(bridge.bridge)
 app.command()(relay.relay)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"mqdelay {version('mqdelay')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None: ...
 
 
 def main() -> None:

@@ -23,7 +23,7 @@ def bridge(
     timeout: common.Timeout = "10s",
     log_level: Annotated[str, typer.Option(metavar="LEVEL", help="debug, info, warning or error.")] = "info",
 ) -> None:
-    """Honour x-delay on a RabbitMQ without the plugin, until SIGTERM or Ctrl-C."""
+    """Honour x-delay on a RabbitMQ without the plugin."""
     # Imported here because the other commands may have no use for pika.
     from mqdelay.backends.rabbitmq.bridge import Bridge
     from mqdelay.backends.rabbitmq.bridge_topology import BridgeTopology

@@ -8,7 +8,7 @@ from pydantic_core import from_json
 
 from mqdelay._errors import InvalidArgument
 from mqdelay._limits import MAX_BODY_BYTES
-from mqdelay._outgoing import Receipt
+from mqdelay._outgoing import Outgoing, Receipt
 from mqdelay.cli import common
 
 TopicName = Annotated[str, typer.Argument(metavar="TOPIC")]
@@ -33,12 +33,12 @@ def publish(
     payload, headers = _read_json(body), dict(map(_read_header, header or []))
     when = None if at is None else _read_time(at)
     client = common.server_client(url, timeout)
+    # Refuses a bad argument before any I/O.
+    client._seal(Outgoing(topic, payload, delay=delay, at=when, key=key, headers=headers, id=id))
 
     async def send() -> Receipt:
-        try:
+        async with client:  # The delay starts once it is connected, so a round one stays round.
             return await client.publish(topic, payload, delay=delay, at=when, key=key, headers=headers, id=id)
-        finally:
-            await client.close()
 
     receipt = common.run_async(send())
     typer.echo(f"{common.printable(receipt.id)} due {receipt.due_at.isoformat(timespec='milliseconds')}")

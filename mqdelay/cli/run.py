@@ -18,7 +18,7 @@ _log = logging.getLogger("mqdelay")
 
 
 def run(
-    references: Annotated[list[str], typer.Argument(metavar="MODULE:WORKER...", help="Such as app:worker.")],
+    references: Annotated[list[str], typer.Argument(metavar="MODULE:WORKER", help="Such as app:worker.")],
     url: common.Url = None,
     grace: Annotated[str, typer.Option(metavar="DURATION", help="How long handlers get to finish.")] = "20s",
     listen: Listen = None,

@@ -25,10 +25,11 @@ class SetsUp(Protocol):
 
 def setup(
     references: Annotated[
-        list[str] | None, typer.Argument(metavar="[MODULE:WORKER]...", help="Such as app:worker.")
+        list[str] | None, typer.Argument(metavar="MODULE:WORKER", help="Such as app:worker.")
     ] = None,
     topic: Annotated[
-        list[str] | None, typer.Option(help="A topic that those workers do not handle. May be repeated.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A topic that those workers do not handle. May be repeated."),
     ] = None,
     target: Annotated[
         str | None, typer.Option("--to", metavar="EXCHANGE", help="Where an adapter or a bridge delivers.")
@@ -43,7 +44,7 @@ def setup(
     url: common.Url = None,
     timeout: common.Timeout = "10s",
 ) -> None:
-    """Create beforehand all that clients and workers need, so that they need no right to."""
+    """Create all that clients and workers need, beforehand."""
     if target is None and (source is not None or unroutable != "keep"):
         raise InvalidArgument("--from and --unroutable need --to")
     workers = [common.load_worker(reference) for reference in references or []]

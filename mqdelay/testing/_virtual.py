@@ -10,7 +10,7 @@ from mqdelay._blocking import BlockingCalls, LoopThread
 from mqdelay._client import Client
 from mqdelay._clock import to_datetime, to_epoch_ms
 from mqdelay._durations import Duration, to_ms
-from mqdelay._errors import ConfigurationError
+from mqdelay._errors import ConfigurationError, InvalidArgument
 from mqdelay._worker import Worker
 from mqdelay.backends.memory.backend import MemoryBackend
 from mqdelay.backends.memory.store import Store
@@ -65,6 +65,8 @@ class VirtualClient(Client):
     """
 
     def __init__(self, *workers: Worker, start: datetime | None = None, hooks: Iterable[Hook] = ()) -> None:
+        if not all(isinstance(worker, Worker) for worker in workers):
+            raise InvalidArgument("give each Worker as an argument, as in VirtualClient(orders, emails)")
         self._now_ms = to_epoch_ms(start or datetime.now(UTC).replace(microsecond=0))
         self._recorder = _Recorder()
         super().__init__("memory://", hooks=[self._recorder, *hooks], clock=lambda: self._now_ms * 1_000_000)

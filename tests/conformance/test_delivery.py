@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from datetime import UTC, datetime
 
 import pytest
 from pydantic import BaseModel
@@ -89,9 +90,14 @@ async def test_what_fell_due_before_any_worker_goes_to_the_first_group(site):
 
 async def test_a_group_that_starts_during_the_delay_gets_the_message(site, mq):
     first = await site.record("a")
-    await mq.publish("order", "late joiner", delay="4s")
+    receipts = await mq.publish_many(Outgoing("order", 0, delay=f"{2**n}s") for n in range(1, 7))
     second = await site.record("b")
-    assert await first.wait_for(1) == await second.wait_for(1) == ["late joiner"]
+    still_waiting = next(receipt for receipt in receipts if receipt.due_at > datetime.now(UTC))
+
+    def both_have_it():
+        return all(still_waiting.id in [message.id for message in seen.messages] for seen in (first, second))
+
+    await eventually(both_have_it, 120)
 
 
 async def test_a_group_keeps_its_copy_while_its_workers_are_down(site, mq):

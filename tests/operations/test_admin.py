@@ -147,14 +147,17 @@ async def test_the_doctor_finds_a_backlog_dead_letters_and_a_missing_subscriptio
     await kill(mq, [1])
     await mq.publish("order", 2)
 
-    async def is_ready():
-        return (await admin.stats()).groups[0].ready
+    async def is_unattended():
+        [group] = (await admin.stats()).groups
+        return group.ready and group.consumers == 0
 
-    await eventually(is_ready)
+    await eventually(is_unattended)
+    assert at_level(await admin.doctor("mistyped"), "fault") == [
+        "Group mistyped is not subscribed to any topic"
+    ]
     findings = await admin.doctor(Recorder("a", ["order", "other"]).worker)
     [backlog] = [finding for finding in findings if "1 due message" in finding.text]
-    [group] = (await admin.stats()).groups
-    assert backlog.level == ("unknown" if group.consumers is None else "fault")
+    assert backlog.level == "fault"
     assert "mqdelay unsubscribe a order" in backlog.fix
     assert "Group a is not subscribed to other" in at_level(findings, "fault")
     assert "Group a on order has 1 dead letter" in at_level(findings, "warning")

@@ -169,3 +169,22 @@ def test_a_plain_test_runs_plain_handlers_on_its_own_thread():
         assert [run.body for run in mq.advance("2d")] == ["first", "second"]
         assert mq.now - start == timedelta(days=2)
     assert threads == [threading.current_thread()] * 2
+
+
+async def test_a_plain_handler_that_publishes_without_blocking_fails_rather_than_loses_the_message():
+    def handler(message):
+        message.client.publish("other", 1)
+
+    async with VirtualClient(worker_for(handler, retry=[])) as mq:
+        await mq.publish("order", 1)
+        [run] = await mq.advance("0s")
+    assert (run.outcome, "message.client.blocking.publish" in str(run.error)) == ("dead", True)
+
+
+async def test_a_retry_that_is_returned_counts_as_raised():
+    async def handler(message):
+        return Retry("1h")
+
+    async with VirtualClient(worker_for(handler, retry=["1s"])) as mq:
+        await mq.publish("order", 1)
+        assert [run.outcome for run in await mq.advance("1h")] == ["retry", "dead"]

@@ -23,6 +23,8 @@ LONGEST_SLEEP_MS = 5000
 """A worker looks at least this often, so a wake-up that goes missing only makes a message late."""
 NOTICE_MS = 2 * LONGEST_SLEEP_MS
 """Workers are told of waits shorter than this. They come across the longer ones in time."""
+UNATTENDED_MS = LONGEST_SLEEP_MS + 1000
+"""An inbox has no consumer if it has had something due for this long, and nobody holds anything."""
 
 
 class Declined(Unavailable):

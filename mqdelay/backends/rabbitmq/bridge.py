@@ -59,7 +59,9 @@ class Bridge:
         try:
             due_ms, properties = self._read(received)
         except Unreadable as error:
-            _log.error("A message goes to %s as it is: %s", self._backend.router.topology.unreadable, error)
+            which = (received.properties.message_id, received.routing_key)
+            unreadable = self._backend.router.topology.unreadable
+            _log.error("Message %r with routing key %r goes to %s as it is: %s", *which, unreadable, error)
             received.set_aside()
         else:
             task = spawn(self._send(received, properties, due_ms), "bridge")

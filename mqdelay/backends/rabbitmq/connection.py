@@ -1,6 +1,7 @@
 """pika's callbacks as awaitables, and its exceptions as mqdelay's."""
 
 import asyncio
+import re
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
@@ -166,7 +167,11 @@ def _translate(reason: BaseException) -> MqdelayError:
     if reason.args and isinstance(reason.args[0], BaseException):
         return _translate(reason.args[0])
     text = getattr(reason, "reply_text", None) or str(reason) or type(reason).__name__
-    is_final = any(mark in text for mark in ("ACCESS_REFUSED", "NOT_ALLOWED", "exchange type"))
+    if "Login was refused" in text:
+        return ConfigurationError("the broker refused the user or the password (ACCESS_REFUSED)")
+    if not_allowed := re.search(r"NOT_ALLOWED - (.*?)['\"]?(?: \(host=.*)?$", text):
+        return ConfigurationError(not_allowed[1])
+    is_final = any(mark in text for mark in ("ACCESS_REFUSED", "exchange type"))
     if is_final or isinstance(reason, ssl.SSLCertVerificationError):
         return ConfigurationError(text)
     return Unavailable(text)

@@ -97,7 +97,7 @@ class Sweeper:
                     await asyncio.gather(*sends, return_exceptions=True)
                     count += len(sends)
             if count:
-                _log.info("Sent %d messages from %s on their way again", count, queue)
+                _log.info("Parked messages sent on from %s: %d", queue, count)
 
     async def _send_on(self, received: Received) -> asyncio.Future[None] | None:
         headers = received.properties.headers or {}

@@ -367,9 +367,12 @@ function verbs.count_topic()
     answer.waiting[band], from = waiting, to + 1
   end
   for group, since in pairs(groups) do
-    local ready = count(uncopied, since, now) + count(uncopied .. group, 0, now)
-      + count(uncopied .. group .. '/held', 0, now)
-    answer.groups[group] = { ready, count(uncopied .. group .. '/dead', 0, NEVER) }
+    local line = uncopied .. group
+    local function ready_by(time)
+      return count(uncopied, since, time) + count(line, 0, time) + count(line .. '/held', 0, time)
+    end
+    local unattended = ready_by(now - request.unattended_ms) > 0 and count(line .. '/held', now + 1, NEVER) == 0
+    answer.groups[group] = { ready_by(now), count(line .. '/dead', 0, NEVER), unattended }
   end
   return answer
 end

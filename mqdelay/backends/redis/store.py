@@ -11,6 +11,7 @@ from mqdelay.backends.leases.store import (
     BATCH_BYTES,
     BATCH_SIZE,
     NOTICE_MS,
+    UNATTENDED_MS,
     Census,
     Copy,
     Exchange,
@@ -96,13 +97,14 @@ class RedisStore:
     async def census(self) -> Census:
         census, after = Census(), ""
         groups = {inbox: GroupStats(*inbox, 0, 0) for inbox in await self.inboxes()}
-        while counts := (await self._run("count_topic", after=after, bounds=TIME_LEFT_BOUNDS_MS))[0]:
+        limits: dict[str, Any] = {"bounds": TIME_LEFT_BOUNDS_MS, "unattended_ms": UNATTENDED_MS}
+        while counts := (await self._run("count_topic", after=after, **limits))[0]:
             topic = counts["topic"]
             bands = zip(TIME_LEFT_BOUNDS_MS, counts["waiting"], strict=True)
             census.waiting += [(topic, bound, count) for bound, count in bands]
             census.parked[topic] = counts["parked"]
-            for group, (ready, dead) in counts["groups"].items():
-                groups[Inbox(group, topic)] = GroupStats(group, topic, ready, dead)
+            for group, (ready, dead, unattended) in counts["groups"].items():
+                groups[Inbox(group, topic)] = GroupStats(group, topic, ready, dead, 0 if unattended else None)
             after = f"{topic}/~"  # Past every group's name.
         census.groups = list(groups.values())
         return census

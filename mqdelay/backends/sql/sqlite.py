@@ -66,7 +66,9 @@ class SQLite(Database):
 
     def check_exists(self) -> None:
         if not self._path.exists():
-            raise ConfigurationError(f"there is no file {self._path}: an absolute path takes four slashes")
+            raise ConfigurationError(
+                f"there is no file {self._path} yet: publish first, or check the URL's path"
+            )
 
     def lock(self, names: Iterable[str], *, shared: bool = False) -> list[Statement]:
         return []

@@ -12,6 +12,7 @@ from mqdelay.backends.admin import TIME_LEFT_BOUNDS_MS, Finding, GroupStats
 from mqdelay.backends.leases.store import (
     BATCH_BYTES,
     BATCH_SIZE,
+    UNATTENDED_MS,
     Census,
     Copy,
     Exchange,
@@ -116,15 +117,22 @@ class SqlStore:
         *bounds, longest = TIME_LEFT_BOUNDS_MS
         bands = " ".join(f"WHEN wake_ms <= @now + {bound} THEN {bound}" for bound in bounds)
         count = f"SELECT count(*) FROM {self._messages} AS m WHERE m.topic = i.topic"
+        live = f"{count} AND m.group_name = i.group_name AND dead = 0"
+        held = f"{live} AND wake_ms > @now AND lease IS NOT NULL"
+
+        def ready(for_ms: int) -> str:
+            uncopied = f"{count} AND m.group_name = '' AND dead = 0 AND wake_ms >= since_ms"
+            return f"({uncopied} AND wake_ms <= @now - {for_ms}) + ({live} AND wake_ms <= @now - {for_ms})"
+
         queries = [
             f"""SELECT topic, CASE {bands} ELSE {longest} END, count(*) FROM {self._messages}
                 WHERE wake_ms > @now AND lease IS NULL GROUP BY 1, 2""",
             f"""SELECT topic, count(*) FROM {self._messages}
                 WHERE wake_ms <= @now AND topic NOT IN (SELECT topic FROM {self._inboxes}) GROUP BY 1""",
             f"""SELECT group_name, topic,
-                    ({count} AND m.group_name = '' AND dead = 0 AND wake_ms BETWEEN since_ms AND @now)
-                    + ({count} AND m.group_name = i.group_name AND dead = 0 AND wake_ms <= @now),
-                    ({count} AND m.group_name = i.group_name AND dead = 1)
+                    {ready(0)},
+                    ({count} AND m.group_name = i.group_name AND dead = 1),
+                    CASE WHEN ({ready(UNATTENDED_MS)}) > 0 AND ({held}) = 0 THEN 0 END
                 FROM {self._inboxes} AS i""",
         ]
         waiting, parked, groups = await self._db.run([Statement(query) for query in queries], "read")
