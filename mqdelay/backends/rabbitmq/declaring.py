@@ -1,7 +1,7 @@
 """Declaring parts on a connection, or checking that they exist where the user may not declare."""
 
 import re
-import zlib
+import secrets
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, Protocol
@@ -47,27 +47,28 @@ class Declarer:
         return heir
 
     async def declare(self, parts: Iterable[Part]) -> None:
-        for part in parts:
-            try:
-                await self._declare(part)
-            except ConfigurationError as error:
-                if isinstance(error, BrokerRefusal) and error.code == NOT_FOUND:
-                    self.declared.clear()  # Something that this part builds on has been deleted.
-                    raise Unavailable(str(error)) from None
-                raise ConfigurationError(f"{error}. {part.hint}" if part.hint else str(error)) from None
-            self.declared.add(part.name)
-            if part.parks:
-                self._rungs.add(part.name)
+        wanted = list(parts)
+        created = [queue for part in wanted for queue in await self._declare(part)]
+        if created:
+            await self._make_recoverable(created[-1])
+        self.declared.update(part.name for part in wanted)
+        self._rungs.update(part.name for part in wanted if part.parks)
 
-    async def _declare(self, part: Part) -> None:
+    async def _declare(self, part: Part) -> list[Queue]:
+        """Returns the queues that were missing."""
         queues = [queue for queue in part.declarations if isinstance(queue, Queue)]
-        missing = [queue for queue in queues if await self._is_missing(queue)]
-        if missing:  # This may be a new, empty broker.
-            self.declared -= self._inherited
-            self._inherited.clear()
-        await self._create_or_check(part)
-        if missing:
-            await self._make_recoverable(missing[-1])
+        try:
+            missing = [queue for queue in queues if await self._is_missing(queue)]
+            if missing:  # This may be a new, empty broker.
+                self.declared -= self._inherited
+                self._inherited.clear()
+            await self._create_or_check(part)
+        except ConfigurationError as error:
+            if isinstance(error, BrokerRefusal) and error.code == NOT_FOUND:
+                self.declared.clear()  # Something that this part builds on has been deleted.
+                raise Unavailable(str(error)) from None
+            raise ConfigurationError(f"{error}. {part.hint}" if part.hint else str(error)) from None
+        return missing
 
     async def _is_missing(self, queue: Queue) -> bool:
         if repr(queue) in self._forbidden:
@@ -87,11 +88,11 @@ class Declarer:
         RabbitMQ keeps the newest queue's name in a write cache for up to a second, and a kill meanwhile
         loses the queue's confirmed messages. Creating another quorum queue flushes that cache.
         """
-        name = f"{queue.name.partition('.')[0]}.scratch.{zlib.crc32(queue.name.encode()):08x}"
+        name = f"{queue.name.partition('.')[0]}.scratch.{secrets.token_hex(4)}"
         arguments = {"x-queue-type": "quorum", "x-quorum-initial-group-size": 1, "x-expires": 60_000}
         channel = await self._connection.channel()
         try:
-            with suppress(BrokerRefusal):  # Another client is doing the same, or this user may not.
+            with suppress(BrokerRefusal):  # This user may not.
                 await channel.request("queue_declare", queue=name, durable=True, arguments=arguments)
                 await channel.request("queue_delete", queue=name)
         finally:

@@ -23,6 +23,7 @@ from mqdelay.backends.rabbitmq.topology import TO_HEADER, TO_TOPICS
 _MAX_UNCONFIRMED = 1024
 _FIRST_PAUSE_SECONDS = 0.1
 _TRIES_OF_A_FAN_OUT = 3
+_LONG_WAIT_MS = 50_000
 
 
 @dataclass(slots=True, eq=False)
@@ -132,9 +133,9 @@ class Publisher:
 
     async def _try_to_send(self, parcel: _Parcel) -> bool:
         """Send it, or clear one obstacle."""
-        # A moment's hold-up is not worth turning a round 30m, one hop, into 29m59.95s and five.
+        # A hold-up is taken off the wait, unless that turns a round 30m, one hop, into 29m59.95s and five.
         wait_ms = self._clock.wait_until(parcel.due_ms)
-        if parcel.wait_ms - wait_ms > min(wait_ms / 1000, 1000):
+        if wait_ms < _LONG_WAIT_MS or parcel.wait_ms - wait_ms > wait_ms / 100:
             parcel.wait_ms, parcel.route = wait_ms, parcel.route_for(wait_ms)
         if self._channel is None:
             await self._open_channel()
