@@ -24,6 +24,7 @@ _MAX_UNCONFIRMED = 1024
 _FIRST_PAUSE_SECONDS = 0.1
 _TRIES_OF_A_FAN_OUT = 3
 _LONG_WAIT_MS = 50_000
+_TIME_TO_DECLARE_MS = 30
 
 
 @dataclass(slots=True, eq=False)
@@ -133,10 +134,7 @@ class Publisher:
 
     async def _try_to_send(self, parcel: _Parcel) -> bool:
         """Send it, or clear one obstacle."""
-        # A hold-up is taken off the wait, unless that turns a round 30m, one hop, into 29m59.95s and five.
-        wait_ms = self._clock.wait_until(parcel.due_ms)
-        if wait_ms < _LONG_WAIT_MS or parcel.wait_ms - wait_ms > wait_ms / 100:
-            parcel.wait_ms, parcel.route = wait_ms, parcel.route_for(wait_ms)
+        self._take_off_hold_up(parcel)
         if self._channel is None:
             await self._open_channel()
         elif not self._link.has(parcel.route.needs):
@@ -150,6 +148,17 @@ class Publisher:
             self._send(parcel)
             return True
         return False
+
+    def _take_off_hold_up(self, parcel: _Parcel) -> None:
+        """Shorten the wait by the time spent here, unless the new route would cost more than it saves."""
+        wait_ms = self._clock.wait_until(parcel.due_ms)
+        route, held_ms = parcel.route_for(wait_ms), parcel.wait_ms - wait_ms
+        if wait_ms >= _LONG_WAIT_MS:  # A round 30m is one hop, and 29m59.95s is six.
+            worthwhile = held_ms > wait_ms / 100
+        else:
+            worthwhile = held_ms > _TIME_TO_DECLARE_MS or self._link.has(route.needs)
+        if worthwhile:
+            parcel.wait_ms, parcel.route = wait_ms, route
 
     async def _open_channel(self) -> None:
         channel = await self._link.channel()
