@@ -13,7 +13,7 @@ from mqdelay._blocking import ClientOnAThread
 from mqdelay._client import Client
 from mqdelay._clock import to_datetime
 from mqdelay._durations import format_ms
-from mqdelay._errors import InvalidArgument, MqdelayError, Unsupported
+from mqdelay._errors import InvalidArgument, MqdelayError, Unavailable, Unsupported
 from mqdelay._message import Message
 from mqdelay._quarantine import FATAL_INTERRUPTIONS
 from mqdelay._retries import Reject, Retry, Snooze, describe, successor_after
@@ -54,6 +54,7 @@ class Attempts:
         self._hooks = hooks
         self._threads = threads
         self._keys_unreachable = False
+        self._key_checks = 0
 
     async def make(self, delivery: Delivery) -> Envelope | None:
         """Run the handler if it should run. Returns the successor, or None if the message is finished."""
@@ -97,6 +98,10 @@ class Attempts:
 
     async def _key_is_current(self, delivery: Delivery) -> bool:
         keys = self._client._backend.keys
+        # In an outage one check at a time waits for its deadline, and leaves the other slots free.
+        if self._keys_unreachable and self._key_checks:
+            raise Unavailable("the key records are out of reach")
+        self._key_checks += 1
         try:
             is_current = await keys.is_current(delivery)
         except MqdelayError as error:
@@ -106,6 +111,8 @@ class Attempts:
                 )
             self._keys_unreachable = True
             raise
+        finally:
+            self._key_checks -= 1
         self._keys_unreachable = False
         return is_current
 

@@ -20,7 +20,7 @@ SUSPECT_INTERRUPTIONS = 2
 _PRIME_SUSPECT_INTERRUPTIONS = 3
 FATAL_INTERRUPTIONS = 5
 # Lets the last acks leave, and the other suspects arrive, before the process may die.
-_SETTLE_SECONDS = 0.05
+_ACK_SECONDS, _SETTLE_SECONDS = 0.005, 0.05
 _GIVING_BACK_SECONDS = 1.0
 # Two interruptions may be two outages, which is no reason to stop every topic for one slow handler.
 _PATIENCE_SECONDS = 5.0
@@ -99,7 +99,7 @@ class Quarantine:
         # Giving messages back takes as long as the server blocks publishers, which draining may cure.
         if others := {task for member in self._members for task in member.tasks}.difference(handlers):
             await asyncio.wait(others, timeout=_GIVING_BACK_SECONDS)
-        await asyncio.sleep(_SETTLE_SECONDS)
+        await asyncio.sleep(_SETTLE_SECONDS if _is_prime_suspect(suspect) else _ACK_SECONDS)
 
 
 def _is_prime_suspect(delivery: Delivery) -> bool:

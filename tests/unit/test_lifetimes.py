@@ -8,7 +8,8 @@ import sys
 import textwrap
 import threading
 
-from mqdelay import BlockingClient, Client
+from mqdelay import BlockingClient, Client, Outgoing, Unavailable
+from mqdelay.backends.memory.backend import MemoryKeys
 from mqdelay.backends.memory.subscription import MemoryDelivery
 from mqdelay.backends.seam import Inbox
 from tests.support import Recorder, eventually
@@ -99,3 +100,24 @@ async def test_a_suspect_does_not_stop_a_worker_that_cannot_give_messages_back(m
                 assert await suspicious.wait_for(1) == ["suspect"]
                 await mq.publish("order", "next")
                 assert await failing.wait_for(2) == ["fails", "next"]
+
+
+async def test_silent_key_records_do_not_hold_up_messages_with_no_key(monkeypatch):
+    checks = []
+
+    async def fail_then_hang(self, delivery):
+        checks.append(delivery)
+        if len(checks) == 1:
+            raise Unavailable("no answer")
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(MemoryKeys, "is_current", fail_then_hang)
+    seen = Recorder(concurrency=2)
+    async with (
+        Client(f"memory://?namespace=t{secrets.token_hex(4)}") as mq,
+        seen.worker.running(mq, grace="0s"),
+    ):
+        await mq.publish("order", "keyed", key="first")
+        await eventually(lambda: checks)
+        await mq.publish_many(Outgoing("order", "keyed", key=str(n)) for n in range(10))
+        assert await seen.up_to_now(mq) == []

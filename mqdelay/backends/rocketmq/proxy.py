@@ -5,6 +5,7 @@ import hmac
 import re
 import ssl
 import time
+import traceback
 import uuid
 from collections.abc import Awaitable, Callable, Mapping
 from functools import cached_property
@@ -192,8 +193,11 @@ class Proxy:
 
     def _forget(self, exchange: asyncio.Task[list[Any]]) -> None:
         self._exchanges.discard(exchange)
-        if not exchange.cancelled():
-            exchange.exception()  # Its caller may have gone.
+        # Its caller may have gone. grpclib's errors are in cycles, which would keep copies of the request.
+        error = None if exchange.cancelled() else exchange.exception()
+        while error:
+            traceback.clear_frames(error.__traceback__)
+            error = error.__context__
 
     async def _converse(
         self, method: str, request: Mapping[str, Any], client_id: str, timeout: float

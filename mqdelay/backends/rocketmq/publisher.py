@@ -14,6 +14,8 @@ from mqdelay.backends.rocketmq.wire import encode
 from mqdelay.backends.seam import Envelope, Inbox
 
 IN_FLIGHT = 64
+# A message is copied several times on its way out.
+_LARGE_BYTES, _LARGE_IN_FLIGHT = 64 * 1024, 4
 _SHORTEST_HOP_MS = 1000
 _SILENCE = "RocketMQ did not answer"
 
@@ -28,6 +30,7 @@ class Publisher:
         self._trouble = _SILENCE
         self._deadlines = Deadlines(proxy.timeout, lambda: self._trouble)
         self._slots = asyncio.Semaphore(IN_FLIGHT)
+        self._large_slots = asyncio.Semaphore(_LARGE_IN_FLIGHT)
         self._tasks: set[asyncio.Task[None]] = set()
 
     def publish(self, envelope: Envelope, group: str | None = None) -> asyncio.Future[None]:
@@ -45,7 +48,7 @@ class Publisher:
 
     async def _store(self, ticket: Ticket, envelope: Envelope, group: str | None) -> None:
         backoff = Backoff()
-        async with self._slots:
+        async with self._large_slots if len(envelope.body) > _LARGE_BYTES else self._slots:
             while not ticket.future.done():
                 try:
                     await self._proxy.connect()
