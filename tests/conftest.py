@@ -34,10 +34,9 @@ def pytest_generate_tests(metafunc):
         assert set(mark.args) <= {target.name for target in TARGETS}, f"unknown target in {mark.args}"
         applies = mark.kwargs.get("where", lambda target, names=mark.args: target.name in names)
         targets = [target for target in targets if applies(target)]
-    # One process runs all the tests of a server, one at a time, so that any of them may kill it.
-    params = [
-        pytest.param(t, id=t.name, marks=pytest.mark.xdist_group(t.server_key or t.name)) for t in targets
-    ]
+    # A process has servers of its own and runs one test at a time, so any test may kill them.
+    folder = metafunc.definition.path.parent.name
+    params = [pytest.param(t, id=t.name, marks=pytest.mark.xdist_group(t.lane(folder))) for t in targets]
     metafunc.parametrize("target", params)
 
 
