@@ -151,7 +151,8 @@ class Courier:
         route = job.router.route(job.to, _clock.wait_until(job.due_ms))
         properties = job.letter.properties
         properties.headers = {**(properties.headers or {}), **route.headers}
-        shared = True
+        # A wrong user_id closes its channel, and aiormq may then cost the user their connection.
+        shared, resent = properties.user_id is None, False
         while True:
             try:
                 await self._declare(route.needs)
@@ -160,7 +161,7 @@ class Courier:
                     if await line.publish(route.exchange, job.letter):
                         return
                 # A queue refuses messages for a moment while another client is declaring it.
-                progress.failure = Refused if shared else OutcomeUnknown
+                progress.failure = OutcomeUnknown if resent else Refused
                 progress.reason = "the broker does not accept it: a policy may have capped a queue's length"
             except Unavailable as error:
                 progress.reason = str(error)
@@ -171,7 +172,7 @@ class Courier:
                     progress.failure = Refused
                     raise
                 # It may have been another message's fault: a channel to itself will tell.
-                shared, progress.reason = False, str(refusal)
+                shared, resent, progress.reason = False, True, str(refusal)
             await self._driver.pause(_RETRY_PAUSE_SECONDS)
 
     async def _declare(self, parts: Sequence[Part]) -> None:

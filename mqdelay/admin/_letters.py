@@ -67,6 +67,7 @@ class Selection:
         async with aclosing(self._matches()) as matches:
             async for letter, delivery in matches:
                 if task.cancelling() > cancellations:  # A driver may swallow one, and Ctrl-C must stop this.
+                    await asyncio.sleep(0)  # One that is still pending must land here, not in the clean-up.
                     raise asyncio.CancelledError
                 if not delivery.held:
                     raise Unavailable(

@@ -48,6 +48,8 @@ class Server(ABC):
 
     url: str
 
+    restarted_at = 0.0
+
     def __init__(self, image: str, *ports: int) -> None:
         self.image = image  # A name that docker/build-images knows.
         self.ports = {port: free_port() for port in ports}
@@ -93,6 +95,7 @@ class Server(ABC):
         self.container.start()
         if wait:
             self.wait_until_ready()
+        self.restarted_at = time.monotonic()
 
     def restart(self) -> None:
         self.container.stop(timeout=60)

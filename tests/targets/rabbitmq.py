@@ -1,3 +1,4 @@
+import time
 from contextlib import contextmanager
 
 from tests.servers import RabbitMQ
@@ -8,6 +9,7 @@ class Ladder(Target):
     def __init__(self, version):
         self.name = self.server_key = f"rabbitmq-{version}"
         self.version = version
+        self._used = []
 
     def lane(self, folder):
         # Most tests are on the newest version, and one lane for them all would finish long after the rest.
@@ -21,7 +23,11 @@ class Ladder(Target):
     def fresh_url(self, server, tmp_path, topics, groups):
         url = server.new_vhost()
         yield url
-        server.delete_vhost(url)
+        self._used.append((time.monotonic(), url))
+        # Deleting a queue whose dead-letter worker is still starting breaks 3.10 for good.
+        settled = time.monotonic() - (10 if self.version == "3.10" else 0)
+        while self._used and max(self._used[0][0], server.restarted_at) <= settled:
+            server.delete_vhost(self._used.pop(0)[1])
 
 
 TARGETS = [Ladder("3.10"), Ladder("4.0"), Ladder("4.3")]
