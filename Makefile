@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 .PHONY: test lint chaos soak demo bench lock images
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n 5 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -n 4 --dist loadgroup $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

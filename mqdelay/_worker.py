@@ -23,6 +23,8 @@ T_co = TypeVar("T_co", covariant=True)
 R = TypeVar("R")
 
 MAX_CONCURRENCY = 10_000
+# Messages that run together share their round trips. A thread often holds a database connection too.
+_DEFAULT_TASKS, _DEFAULT_THREADS = 64, 16
 
 
 class Registrar(Protocol[T_co]):
@@ -67,19 +69,22 @@ class Worker:
         topic: Topic[T] | str,
         *,
         retry: Sequence[Duration] = DEFAULT_RETRIES,
-        concurrency: int = 16,
+        concurrency: int | None = None,
         timeout: Duration | None = None,
     ) -> Registrar[T]:
         """Register the decorated function as this group's handler of `topic`.
 
-        `retry` lists the waits between attempts. A plain `def` runs in a pool of `concurrency` threads.
+        `retry` lists the waits between attempts. `concurrency` is how many run at once: by default 64,
+        or 16 for a plain `def`, which has a pool of that many threads.
         """
         if callable(topic):
             raise InvalidArgument('name the topic, as in @worker.on("order.unpaid")')
         typed: Topic[T] = as_topic(topic)
         if isinstance(retry, str) or not isinstance(retry, Sequence):
             raise InvalidArgument('retry= lists the waits between attempts, as in retry=["10s", "1m"]')
-        if not isinstance(concurrency, int) or not 1 <= concurrency <= MAX_CONCURRENCY:
+        if concurrency is not None and not (
+            isinstance(concurrency, int) and 0 < concurrency <= MAX_CONCURRENCY
+        ):
             raise InvalidArgument(f"concurrency= takes a whole number from 1 to {MAX_CONCURRENCY:,}")
         retries_ms = [to_ms(wait) for wait in retry]
         seconds = None if timeout is None else to_timeout(timeout)
@@ -96,8 +101,9 @@ class Worker:
                 )
             if self._consumers:
                 raise InvalidArgument("the worker is already running: register handlers before it starts")
+            at_once = concurrency or (_DEFAULT_TASKS if is_async else _DEFAULT_THREADS)
             self._handlers[typed.name] = Handler(
-                self.group, typed, function, is_async, retries_ms, concurrency, seconds
+                self.group, typed, function, is_async, retries_ms, at_once, seconds
             )
             return function
 

@@ -7,11 +7,11 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import AsyncExitStack, aclosing
+from contextlib import AsyncExitStack, aclosing, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from mqdelay import Client, Worker
+from mqdelay import Client, PublishError, Unavailable, Worker
 from mqdelay.backends.seam import Inbox
 
 ROOT = Path(__file__).parent.parent
@@ -26,6 +26,16 @@ async def eventually(check, seconds=60):
             return result
         assert time.monotonic() < deadline, f"never became true: {inspect.getsource(check).strip()}"
         await asyncio.sleep(0.02)
+
+
+async def insist(call):
+    """Set a scene with a client whose deadline is short on purpose, and too short for a busy machine."""
+
+    async def attempt():
+        with suppress(Unavailable, PublishError):
+            return await call()
+
+    return await eventually(attempt)
 
 
 class Recorder:
@@ -74,7 +84,10 @@ class Site(AsyncExitStack):
         self.folder = folder
 
     async def client(self, url=None, **options):
-        return await self.enter_async_context(Client(url or self.url, **options))
+        def connect():
+            return self.enter_async_context(Client(url or self.url, **options))
+
+        return await (insist(connect) if "timeout" in options else connect())
 
     async def run(self, worker, url=None, **options):
         """Run a worker, on a client of its own, until the test ends."""

@@ -9,7 +9,7 @@ import pytest
 
 from mqdelay import BlockingClient, Client, ConfigurationError, NotSent, PublishError, Worker
 from tests.servers import Proxy, RabbitMQ
-from tests.support import Recorder, eventually
+from tests.support import Recorder, eventually, insist
 from tests.targets import with_options
 from tests.targets.rabbitmq import LADDERS
 
@@ -63,9 +63,9 @@ async def test_clients_fail_over_to_the_next_host(site, fault, delay):
 
 @on_one_broker
 async def test_an_alarm_fails_publishes_with_its_reason_while_workers_go_on(site, server):
-    mq = await site.client(timeout="2s")
-    seen = await site.record()
-    await mq.publish("order", "before", delay="3s")
+    mq, seen = await site.client(timeout="2s"), await site.record()
+    await insist(lambda: mq.publish("other", 1))
+    await (await site.client()).publish("order", "before", delay="3s")
     await asyncio.to_thread(server.ctl, "set_vm_memory_high_watermark", "0.0001")
     try:
         with pytest.raises(PublishError, match="blocking publishers: low on memory"):

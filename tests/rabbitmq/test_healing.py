@@ -10,7 +10,7 @@ import pytest
 from mqdelay import NotSent, OutcomeUnknown, Outgoing, Refused
 from tests.rabbitmq.support import depth, outsider, set_policy
 from tests.servers import Proxy
-from tests.support import declare, eventually
+from tests.support import declare, eventually, insist
 from tests.targets import with_options
 from tests.targets.rabbitmq import LADDERS
 
@@ -105,6 +105,7 @@ async def test_a_policy_that_releases_early_makes_no_handler_early(site, server,
 async def test_a_full_rung_is_reported_as_a_refusal(site, server):
     set_policy(server, site, r"\.wait\.", {"max-length": 1})
     mq = await site.client(timeout="3s")
+    await insist(lambda: mq.publish("order", 1, delay="1h"))
     with pytest.raises(Refused, match="policy"):
         for _ in range(100):
             await mq.publish("order", 1, delay="1h")

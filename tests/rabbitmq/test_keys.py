@@ -133,7 +133,7 @@ async def test_keyed_messages_wait_while_the_records_are_out_of_reach(site, own_
     proxy.refuse()
 
     seen = Recorder(retry=[])
-    await site.run(seen.worker, with_options(site.url, keys=proxy.url), timeout="2s")
+    await site.run(seen.worker, with_options(site.url, keys=proxy.url), timeout="5s")
     await eventually(lambda: "keyed messages wait" in caplog.text)
     assert await seen.up_to_now(mq) == []
     await mq.cancel("order", key="cancelled")

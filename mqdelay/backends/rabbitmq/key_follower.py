@@ -5,7 +5,9 @@ import logging
 import secrets
 import sqlite3
 from collections.abc import Awaitable, Callable
+from typing import Any
 
+from pika import BasicProperties
 from pydantic_core import SchemaValidator, ValidationError, core_schema
 
 from mqdelay._clock import to_datetime
@@ -13,11 +15,10 @@ from mqdelay._errors import MqdelayError, Unavailable
 from mqdelay.backends.background import Batcher
 from mqdelay.backends.rabbitmq.connection import Channel
 from mqdelay.backends.rabbitmq.key_index import MARK, MAX_RECORDS_PER_MESSAGE, KeyIndex
-from mqdelay.backends.rabbitmq.reader import Reader, Received
 
 _log = logging.getLogger("mqdelay")
 
-_PREFETCH = 2000
+_PREFETCH, _ACK_EVERY = 4000, 1000
 _RECORDS = SchemaValidator(
     core_schema.list_schema(
         core_schema.tuple_schema([core_schema.str_schema()] * 3), max_length=MAX_RECORDS_PER_MESSAGE
@@ -38,7 +39,8 @@ class KeyFollower:
     ) -> None:
         self.since_ms = since_ms
         """0 for the whole stream."""
-        self._reader = Reader(channel, stream, self._receive)
+        self._channel = channel
+        self._stream = stream
         self._mark = mark
         self._timeout = timeout
         self._index = KeyIndex()
@@ -49,11 +51,17 @@ class KeyFollower:
 
     @property
     def is_open(self) -> bool:
-        return self._reader.channel.pika.is_open
+        return self._channel.pika.is_open
 
     async def start(self) -> None:
         offset = to_datetime(self.since_ms) if self.since_ms else "first"
-        await self._reader.start(_PREFETCH, {"x-stream-offset": offset})
+        # Not through a `Reader`: there can be millions to read, and none is held.
+        amqp = self._channel.pika
+        amqp.add_on_cancel_callback(lambda _: self._channel.give_up(Unavailable(f"lost {self._stream}")))
+        await self._channel.call(amqp.basic_qos, prefetch_count=_PREFETCH)
+        await self._channel.call(
+            amqp.basic_consume, self._stream, self._receive, arguments={"x-stream-offset": offset}
+        )
 
     async def is_current(self, key: str, version: str) -> bool | None:
         """None if the version did not begin in the stretch that this follows."""
@@ -64,12 +72,12 @@ class KeyFollower:
 
     async def close(self) -> None:
         await self._barriers.close()
-        await self._reader.close()
+        self._channel.close()
         self._index.close()
 
     async def _pass_barrier(self, checks: list[None]) -> list[None]:
         """Append a mark and read up to it: every record confirmed before now is then in the index."""
-        token, closed = secrets.token_hex(8), self._reader.channel.closed
+        token, closed = secrets.token_hex(8), self._channel.closed
         seen = self._awaited[token] = asyncio.get_running_loop().create_future()
         try:
             await self._mark(token)
@@ -78,18 +86,17 @@ class KeyFollower:
         finally:
             del self._awaited[token]
         if not seen.done():
-            raise Unavailable(
-                str(closed.result()) if closed.done() else f"still reading {self._reader.queue}"
-            )
+            raise Unavailable(str(closed.result()) if closed.done() else f"still reading {self._stream}")
         return checks
 
-    def _receive(self, received: Received) -> None:
-        received.ack()
+    def _receive(self, amqp: Any, method: Any, properties: BasicProperties, body: bytes) -> None:
+        if method.delivery_tag % _ACK_EVERY == 0:
+            amqp.basic_ack(method.delivery_tag, multiple=True)
         try:
-            records = _RECORDS.validate_json(received.body)
-            self._index.add((received.properties.headers or {})["x-stream-offset"], records)
+            records = _RECORDS.validate_json(body)
+            self._index.add((properties.headers or {})["x-stream-offset"], records)
         except ValidationError:
-            _log.warning("Skipped a message in %s that holds no key records", self._reader.queue)
+            _log.warning("Skipped a message in %s that holds no key records", self._stream)
         except sqlite3.Error as error:
             self._give_up(error)
         else:
@@ -99,7 +106,7 @@ class KeyFollower:
 
     def _look_up(self, key: str, version: str) -> bool | None:
         if not self.is_open:
-            raise Unavailable(f"lost the stream {self._reader.queue}")
+            raise Unavailable(f"lost the stream {self._stream}")
         try:
             return self._index.is_current(key, version)
         except sqlite3.Error as error:
@@ -107,5 +114,5 @@ class KeyFollower:
 
     def _give_up(self, error: sqlite3.Error) -> MqdelayError:
         reason = Unavailable(f"cannot keep the key index in the temporary folder: {error}")
-        self._reader.channel.give_up(reason)
+        self._channel.give_up(reason)
         return reason
