@@ -214,11 +214,14 @@ class SqlStore:
                 RETURNING id, lease, handouts, record""",
             # In one statement, so that what another worker is copying shows in one place or the other.
             f"""SELECT EXISTS (SELECT 1 FROM {self._inboxes} WHERE {_INBOX}),
-                (SELECT min(wake_ms) FROM {self._messages} WHERE {_UNCOPIED}) - @now,
-                (SELECT min(wake_ms) FROM {self._messages} WHERE {live}) - @now""",
+                {self._earliest(_UNCOPIED)} - @now, {self._earliest(live)} - @now""",
         ]
         values = {**inbox._asdict(), "limit": limit, "lease_ms": lease_ms, "token": secrets.randbits(62)}
         return [Statement(step, values) for step in steps]
+
+    def _earliest(self, condition: str) -> str:
+        # Not min(): PostgreSQL reads every row for that if its statistics say that there are few.
+        return f"(SELECT wake_ms FROM {self._messages} WHERE {condition} ORDER BY wake_ms LIMIT 1)"
 
     def _fan_out(self) -> list[str]:
         declared = f"EXISTS (SELECT 1 FROM {self._inboxes} WHERE {_INBOX})"
