@@ -7,11 +7,10 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from mqdelay._clock import Clock, to_datetime
+from mqdelay._clock import Clock
 from mqdelay._durations import Duration, to_timeout
 from mqdelay._errors import (
     ConfigurationError,
-    InvalidArgument,
     NotSent,
     PublishError,
     PublishManyError,
@@ -19,12 +18,12 @@ from mqdelay._errors import (
     Unsupported,
 )
 from mqdelay._limits import DAY_MS, HeaderValue, check_label
-from mqdelay._outgoing import Outgoing, Receipt, receipt_for, seal
+from mqdelay._outgoing import Outgoing, Receipt, publishing, receipt_for, seal, seal_all
 from mqdelay._topic import Topic, as_topic
 from mqdelay.backends import open_backend
 from mqdelay.backends.address import Address
 from mqdelay.backends.seam import Backend, Envelope
-from mqdelay.hooks import Hook, Publication, _observed
+from mqdelay.hooks import Hook
 
 if TYPE_CHECKING:
     from mqdelay._blocking import BlockingCalls
@@ -123,7 +122,7 @@ class Client:
 
         The deadline is per message. Once one has missed it, those not yet started are not sent.
         """
-        envelopes = [self._seal_nth(index, message) for index, message in enumerate(messages)]
+        envelopes = seal_all(messages, self._seal)
         outcomes = await self._send_all(envelopes)
         receipts = [outcome for outcome in outcomes if isinstance(outcome, Receipt)]
         if len(receipts) < len(outcomes):
@@ -155,14 +154,6 @@ class Client:
         self._check_supported(envelope)
         return envelope
 
-    def _seal_nth(self, index: int, message: Outgoing[Any]) -> Envelope:
-        try:
-            if not isinstance(message, Outgoing):
-                raise InvalidArgument(f"expected an Outgoing, not a {type(message).__name__}")
-            return self._seal(message)
-        except InvalidArgument as error:
-            raise InvalidArgument(f"messages[{index}]: {error}") from error
-
     def _check_supported(self, envelope: Envelope) -> None:
         guarantees = self._backend.guarantees
         kind, longest_ms = "a delay", guarantees.max_delay_ms
@@ -180,14 +171,8 @@ class Client:
         return backend.publish(envelope) if envelope.key is None else backend.keys.publish(envelope)
 
     async def _store_observed(self, envelope: Envelope) -> None:
-        due_at = to_datetime(envelope.due_ms)
-        publication = Publication(envelope.id, envelope.topic, envelope.key, due_at, envelope.headers)
-        with _observed((hook.publishing for hook in self._hooks), publication):
-            try:
-                await self._store(envelope)
-            except BaseException as error:
-                publication.error = error
-                raise
+        with publishing(envelope, self._hooks):
+            await self._store(envelope)
 
     async def _send_all(self, envelopes: list[Envelope]) -> list[Receipt | PublishError]:
         self._use()

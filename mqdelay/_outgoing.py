@@ -1,10 +1,11 @@
 """From a caller's arguments to a checked envelope."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from datetime import datetime
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from mqdelay._clock import Clock, to_datetime, to_epoch_ms
 from mqdelay._durations import Duration, to_ms
@@ -12,6 +13,7 @@ from mqdelay._errors import InvalidArgument
 from mqdelay._limits import DAY_MS, MAX_DELAY_MS, HeaderValue, check_headers, check_label
 from mqdelay._topic import Topic, as_topic
 from mqdelay.backends.seam import Envelope
+from mqdelay.hooks import Hook, Publication, _observed
 
 T = TypeVar("T")
 
@@ -50,6 +52,34 @@ def seal(message: Outgoing[T], clock: Clock) -> Envelope:
         headers={} if message.headers is None else check_headers(message.headers),
         key=None if message.key is None else check_label("key", message.key),
     )
+
+
+def seal_all(
+    messages: Iterable[Outgoing[Any]], seal_one: Callable[[Outgoing[Any]], Envelope]
+) -> list[Envelope]:
+    """An error says which message it is about."""
+    envelopes = []
+    for index, message in enumerate(messages):
+        try:
+            if not isinstance(message, Outgoing):
+                raise InvalidArgument(f"expected an Outgoing, not a {type(message).__name__}")
+            envelopes.append(seal_one(message))
+        except InvalidArgument as error:
+            raise InvalidArgument(f"messages[{index}]: {error}") from error
+    return envelopes
+
+
+@contextmanager
+def publishing(envelope: Envelope, hooks: Iterable[Hook]) -> Iterator[None]:
+    """Let hooks watch the block that stores an envelope."""
+    due_at = to_datetime(envelope.due_ms)
+    publication = Publication(envelope.id, envelope.topic, envelope.key, due_at, envelope.headers)
+    with _observed((hook.publishing for hook in hooks), publication):
+        try:
+            yield
+        except BaseException as error:
+            publication.error = error
+            raise
 
 
 def receipt_for(envelope: Envelope) -> Receipt:

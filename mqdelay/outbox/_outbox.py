@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from mqdelay._clock import Clock, to_datetime
+from mqdelay._clock import Clock
 from mqdelay._durations import Duration
-from mqdelay._errors import InvalidArgument
 from mqdelay._limits import HeaderValue, check_label
-from mqdelay._outgoing import Outgoing, Receipt, receipt_for, seal
+from mqdelay._outgoing import Outgoing, Receipt, publishing, receipt_for, seal, seal_all
 from mqdelay._topic import Topic, as_topic
 from mqdelay.backends.seam import Envelope
-from mqdelay.hooks import Hook, Publication, _observed
+from mqdelay.hooks import Hook
 from mqdelay.outbox._table import Operation, Table
 from mqdelay.outbox._writers import writer_for
 
@@ -56,15 +55,7 @@ class Outbox:
 
     def publish_many(self, messages: Iterable[Outgoing[Any]]) -> list[Receipt]:
         """See `Client.publish_many`. One bad argument writes nothing."""
-        envelopes = []
-        for index, message in enumerate(messages):
-            try:
-                if not isinstance(message, Outgoing):
-                    raise InvalidArgument(f"expected an Outgoing, not a {type(message).__name__}")
-                envelopes.append(seal(message, self._clock))
-            except InvalidArgument as error:
-                raise InvalidArgument(f"messages[{index}]: {error}") from error
-        return self._write(envelopes)
+        return self._write(seal_all(messages, lambda message: seal(message, self._clock)))
 
     def cancel(self, topic: Topic[Any] | str, *, key: str) -> None:
         """See `Client.cancel`. It takes effect when it has been relayed."""
@@ -80,17 +71,8 @@ class Outbox:
         self._writer.prepare()
         if self._hooks:
             for envelope in envelopes:
-                self._insert_observed(envelope)
+                with publishing(envelope, self._hooks):
+                    self._writer.insert([Operation.publish(envelope)])
         else:
             self._writer.insert(map(Operation.publish, envelopes))
         return [receipt_for(envelope) for envelope in envelopes]
-
-    def _insert_observed(self, envelope: Envelope) -> None:
-        due_at = to_datetime(envelope.due_ms)
-        publication = Publication(envelope.id, envelope.topic, envelope.key, due_at, envelope.headers)
-        with _observed((hook.publishing for hook in self._hooks), publication):
-            try:
-                self._writer.insert([Operation.publish(envelope)])
-            except BaseException as error:
-                publication.error = error
-                raise
