@@ -132,7 +132,8 @@ async def test_a_kill_straight_after_a_rungs_first_use_loses_nothing(site, serve
     await mq.publish("order", "first of its rung", delay="7s")
     server.kill()
     await asyncio.to_thread(server.start_again)
-    assert await (await site.record()).wait_for(1, 240) == ["first of its rung"]
+    # A broker that starts again may repeat a hand-over between rungs, so it can come twice.
+    assert set(await (await site.record()).wait_for(1, 240)) == {"first of its rung"}
 
 
 async def test_one_groups_full_queue_does_not_flood_the_others(site, server, mq):
