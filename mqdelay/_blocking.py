@@ -7,7 +7,6 @@ import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from concurrent.futures import Future
 from datetime import datetime
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -16,8 +15,10 @@ from mqdelay._client import Client, url_or_default
 from mqdelay._durations import Duration
 from mqdelay._errors import ConfigurationError
 from mqdelay._limits import HeaderValue
-from mqdelay._outgoing import Outgoing, Receipt
+from mqdelay._loop_thread import LoopThread, submit
+from mqdelay._outgoing import Outgoing, Receipt, receipt_for
 from mqdelay._topic import Topic
+from mqdelay.backends.seam import Envelope
 from mqdelay.hooks import Hook
 
 T = TypeVar("T")
@@ -38,9 +39,16 @@ class BlockingCalls(ABC):
         id: str | None = None,
     ) -> Receipt:
         """See `Client.publish`."""
-        return self._call(
-            lambda mq: mq.publish(topic, body, delay=delay, at=at, key=key, headers=headers, id=id)
-        )
+        message = Outgoing(topic, body, delay=delay, at=at, key=key, headers=headers, id=id)
+        envelope: Envelope
+
+        def send(mq: Client) -> Awaitable[None]:  # Unlike `mq.publish`, it seldom needs a task.
+            nonlocal envelope
+            envelope = mq._seal(message)
+            return mq._send(envelope)
+
+        self._call(send)
+        return receipt_for(envelope)
 
     def publish_many(self, messages: Iterable[Outgoing[Any]]) -> list[Receipt]:
         """See `Client.publish_many`."""
@@ -67,7 +75,7 @@ class OnClientLoop(BlockingCalls):
             raise ConfigurationError("client.blocking works only inside `async with client`")
         if asyncio._get_running_loop() is loop:
             raise ConfigurationError("client.blocking would block its own event loop: await the client here")
-        return _submit(loop, partial(call, self._client)).result()
+        return submit(loop, partial(call, self._client)).result()
 
 
 class ClientOnAThread:
@@ -82,45 +90,12 @@ class ClientOnAThread:
         return getattr(self._client, name)
 
 
-class LoopThread:
-    """An event loop on a thread of its own."""
-
-    def __init__(self) -> None:
-        started: Future[None] = Future()
-        self._thread = threading.Thread(target=self._run, args=(started,), name="mqdelay loop", daemon=True)
-        self._thread.start()
-        started.result()
-
-    def submit(self, call: Callable[[], Awaitable[T]]) -> Future[T]:
-        return _submit(self._loop, call)
-
-    def close_and_stop(self, client: Client) -> Future[None]:
-        """Does not wait, so it is safe on any thread."""
-        closed = self.submit(client.close)
-        closed.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._stopping.set))
-        return closed
-
-    def join(self) -> None:
-        self._thread.join()
-
-    def _run(self, started: Future[None]) -> None:
-        async def idle() -> None:
-            self._loop = asyncio.get_running_loop()
-            self._stopping = asyncio.Event()
-            started.set_result(None)
-            await self._stopping.wait()
-
-        # pika cannot run on the default loop of Windows.
-        with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
-            runner.run(idle())
-
-
 class BlockingClient(BlockingCalls):
     """A `Client` for plain code. It connects on first use, and is safe across threads and forks."""
 
     _client: Client
     _thread: LoopThread | None
-    _disconnect: "weakref.finalize[[Client], BlockingClient]"
+    _disconnect: "weakref.finalize[..., BlockingClient]"
 
     def __init__(
         self,
@@ -163,17 +138,10 @@ class BlockingClient(BlockingCalls):
             if self._thread is None:
                 self._thread = LoopThread()
                 # Also runs if the client is dropped without being closed.
-                self._disconnect = weakref.finalize(self, self._thread.close_and_stop, self._client)
+                self._disconnect = weakref.finalize(self, self._thread.stop_after, self._client.close)
                 self._disconnect.atexit = False
-            future = self._thread.submit(partial(call, self._client))
-        return future.result()
-
-
-def _submit(loop: asyncio.AbstractEventLoop, call: Callable[[], Awaitable[T]]) -> Future[T]:
-    async def run() -> T:
-        return await call()
-
-    return asyncio.run_coroutine_threadsafe(run(), loop)
+            wait = self._thread.start(partial(call, self._client))
+        return wait()
 
 
 _instances: weakref.WeakSet[BlockingClient] = weakref.WeakSet()

@@ -5,6 +5,7 @@ import typer
 
 from mqdelay._client import Client
 from mqdelay._errors import Unsupported
+from mqdelay._loop_thread import run_async
 from mqdelay.cli import common
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ def bridge(
     unroutable: Unroutable = "keep",
     url: common.Url = None,
     timeout: common.Timeout = "10s",
-    log_level: Annotated[str, typer.Option(metavar="LEVEL", help="debug, info, warning or error.")] = "info",
+    log_level: common.LogLevel = "info",
 ) -> None:
     """Honour x-delay on a RabbitMQ without the plugin."""
     # Imported here because the other commands may have no use for pika.
@@ -44,7 +45,7 @@ def bridge(
         finally:
             await client.close()
 
-    common.run_async(serve())
+    run_async(serve())
 
 
 def plain_rabbitmq(client: Client) -> "RabbitBackend":

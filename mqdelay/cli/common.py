@@ -6,10 +6,9 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Coroutine
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated
 
 import typer
 
@@ -19,9 +18,9 @@ from mqdelay._worker import Worker
 from mqdelay.backends.background import Backoff
 
 _log = logging.getLogger("mqdelay")
-T = TypeVar("T")
 
 Url = Annotated[str | None, typer.Option("--url", metavar="URL", help="The backend. [default: $MQDELAY_URL]")]
+LogLevel = Annotated[str, typer.Option(metavar="LEVEL", help="debug, info, warning or error.")]
 Timeout = Annotated[str, typer.Option("--timeout", metavar="DURATION", help="The deadline of each call.")]
 
 
@@ -44,12 +43,6 @@ def server_client(url: str | None, timeout: str) -> Client:
 def printable(text: str) -> str:
     """Spell out whatever a terminal would act on."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def run_async(work: Coroutine[Any, Any, T]) -> T:
-    # pika cannot run on the default loop of Windows.
-    with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
-        return runner.run(work)
 
 
 def load_worker(reference: str) -> Worker:

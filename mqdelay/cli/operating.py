@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 from mqdelay._errors import InvalidArgument
+from mqdelay._loop_thread import run_async
 from mqdelay._worker import Worker
 from mqdelay.cli import common
 
@@ -47,7 +48,7 @@ def with_admin(url: str | None, timeout: str, work: Callable[["Admin"], Awaitabl
         finally:
             await client.close()
 
-    return common.run_async(run())
+    return run_async(run())
 
 
 def confirm(question: str) -> None:

@@ -8,6 +8,7 @@ from pydantic_core import from_json
 
 from mqdelay._errors import InvalidArgument
 from mqdelay._limits import MAX_BODY_BYTES
+from mqdelay._loop_thread import run_async
 from mqdelay._outgoing import Outgoing, Receipt
 from mqdelay.cli import common
 
@@ -40,7 +41,7 @@ def publish(
         async with client:  # The delay starts once it is connected, so a round one stays round.
             return await client.publish(topic, payload, delay=delay, at=when, key=key, headers=headers, id=id)
 
-    receipt = common.run_async(send())
+    receipt = run_async(send())
     typer.echo(f"{common.printable(receipt.id)} due {receipt.due_at.isoformat(timespec='milliseconds')}")
 
 
@@ -59,7 +60,7 @@ def cancel(
         finally:
             await client.close()
 
-    common.run_async(send())
+    run_async(send())
     typer.echo(f"Any {topic} message with key {key!r} is cancelled")
 
 

@@ -3,6 +3,7 @@ from typing import Annotated
 import typer
 
 from mqdelay._errors import InvalidArgument
+from mqdelay._loop_thread import run_async
 from mqdelay.cli import common
 from mqdelay.cli.listen import Listen, listening, metrics_hooks
 
@@ -23,7 +24,7 @@ def relay(
     ] = None,
     listen: Listen = None,
     timeout: common.Timeout = "10s",
-    log_level: Annotated[str, typer.Option(metavar="LEVEL", help="debug, info, warning or error.")] = "info",
+    log_level: common.LogLevel = "info",
 ) -> None:
     """Forward a database's outbox until SIGTERM or Ctrl-C."""
     from mqdelay.outbox import Relay
@@ -46,4 +47,4 @@ def relay(
         finally:
             await client.close()
 
-    common.run_async(serve())
+    run_async(serve())

@@ -10,6 +10,7 @@ import typer
 
 from mqdelay._client import Client
 from mqdelay._durations import to_ms
+from mqdelay._loop_thread import run_async
 from mqdelay._worker import Worker
 from mqdelay.cli import common
 from mqdelay.cli.listen import Listen, listening, metrics_hooks
@@ -23,7 +24,7 @@ def run(
     grace: Annotated[str, typer.Option(metavar="DURATION", help="How long handlers get to finish.")] = "20s",
     listen: Listen = None,
     timeout: common.Timeout = "10s",
-    log_level: Annotated[str, typer.Option(metavar="LEVEL", help="debug, info, warning or error.")] = "info",
+    log_level: common.LogLevel = "info",
 ) -> None:
     """Run workers until SIGTERM or Ctrl-C."""
     to_ms(grace)
@@ -32,7 +33,7 @@ def run(
     # What a handler publishes is seen by its worker's hooks too.
     hooks = [*(hook for worker in workers for hook in worker.hooks), *metrics_hooks(listen, *workers)]
     client = Client(common.require_url(url), timeout=timeout, hooks=dict.fromkeys(hooks))
-    common.run_async(_serve(client, workers, grace, listen))
+    run_async(_serve(client, workers, grace, listen))
     _abandon_stuck_handlers()
 
 

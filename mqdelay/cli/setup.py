@@ -6,6 +6,7 @@ import typer
 from mqdelay._client import Client
 from mqdelay._errors import InvalidArgument, Unsupported
 from mqdelay._limits import check_name
+from mqdelay._loop_thread import run_async
 from mqdelay.backends.seam import Inbox
 from mqdelay.cli import bridge, common
 
@@ -74,7 +75,7 @@ def setup(
         finally:
             await client.close()
 
-    common.run_async(create())
+    run_async(create())
     typer.echo(f"{common.printable(str(client._address))} is set up")
     for inbox in inboxes:
         typer.echo(f"Group {inbox.group} gets {inbox.topic} from now on")

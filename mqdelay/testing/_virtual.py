@@ -6,11 +6,12 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Self, TypeVar
 
-from mqdelay._blocking import BlockingCalls, LoopThread
+from mqdelay._blocking import BlockingCalls
 from mqdelay._client import Client
 from mqdelay._clock import to_datetime, to_epoch_ms
 from mqdelay._durations import Duration, to_ms
 from mqdelay._errors import ConfigurationError, InvalidArgument
+from mqdelay._loop_thread import LoopThread, submit
 from mqdelay._worker import Worker
 from mqdelay.backends.memory.backend import MemoryBackend
 from mqdelay.backends.memory.store import Store
@@ -150,10 +151,10 @@ class BlockingVirtualClient(BlockingCalls):
 
     def advance(self, duration: Duration) -> list[Run]:
         """See `VirtualClient.advance`."""
-        return self._caller.work_until(self._thread.submit(partial(self._client.advance, duration)))
+        return self._caller.work_until(submit(self._thread.loop, partial(self._client.advance, duration)))
 
     def _call(self, call: Callable[[Client], Awaitable[T]]) -> T:
-        return self._thread.submit(partial(call, self._client)).result()
+        return submit(self._thread.loop, partial(call, self._client)).result()
 
     def _open(self) -> None:
         try:
@@ -163,7 +164,7 @@ class BlockingVirtualClient(BlockingCalls):
             raise
 
     def _close(self) -> None:
-        closed = self._thread.close_and_stop(self._client)
+        closed = self._thread.stop_after(self._client.close)
         self._thread.join()
         closed.result()
 

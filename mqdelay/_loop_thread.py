@@ -1,0 +1,73 @@
+"""Calling into an event loop from other threads."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import CancelledError, Future
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def submit(loop: asyncio.AbstractEventLoop, call: Callable[[], Awaitable[T]]) -> Future[T]:
+    """Run a call as a task, so that it is cancelled if the loop ends first."""
+
+    async def run() -> T:
+        return await call()
+
+    return asyncio.run_coroutine_threadsafe(run(), loop)
+
+
+class LoopThread:
+    """An event loop on a thread of its own."""
+
+    def __init__(self) -> None:
+        started: Future[None] = Future()
+        self._thread = threading.Thread(target=self._run, args=(started,), name="mqdelay loop", daemon=True)
+        self._thread.start()
+        started.result()
+
+    def start(self, call: Callable[[], Awaitable[T]]) -> Callable[[], T]:
+        """Returns a function that waits for the result. It takes fewer turns of the loop than `submit`."""
+        ended: SimpleQueue[asyncio.Future[T] | BaseException] = SimpleQueue()
+
+        def begin() -> None:
+            try:
+                asyncio.ensure_future(call()).add_done_callback(ended.put)
+            except BaseException as error:
+                ended.put(error)
+
+        def wait() -> T:
+            if isinstance(outcome := ended.get(), BaseException):
+                raise outcome
+            if outcome.cancelled():
+                raise CancelledError  # Not asyncio's, which `except Exception` would miss.
+            return outcome.result()
+
+        self.loop.call_soon_threadsafe(begin)
+        return wait
+
+    def stop_after(self, call: Callable[[], Awaitable[T]]) -> Future[T]:
+        """Does not wait, so it is safe on any thread."""
+        last = submit(self.loop, call)
+        last.add_done_callback(lambda _: self.loop.call_soon_threadsafe(self._stopping.set))
+        return last
+
+    def join(self) -> None:
+        self._thread.join()
+
+    def _run(self, started: Future[None]) -> None:
+        async def idle() -> None:
+            self.loop = asyncio.get_running_loop()
+            self._stopping = asyncio.Event()
+            started.set_result(None)
+            await self._stopping.wait()
+
+        run_async(idle())
+
+
+def run_async(work: Coroutine[Any, Any, T]) -> T:
+    """`asyncio.run`, but pika cannot use the default loop of Windows."""
+    with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+        return runner.run(work)
