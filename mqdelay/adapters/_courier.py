@@ -1,23 +1,16 @@
-"""What both adapters do, written once over the few calls in which their drivers differ.
+"""What both adapters do, written once.
 
 It works on channels of its own on the user's connection. So a refusal never closes the user's channel,
 and a publish is confirmed whatever mode that channel is in.
 """
 
 import logging
-import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from datetime import datetime
-from functools import lru_cache
-from typing import NamedTuple, Protocol
 
-from pika import BasicProperties
-
-from mqdelay._clock import Clock, to_datetime
-from mqdelay._durations import Duration
+from mqdelay._clock import to_datetime
 from mqdelay._errors import (
     ConfigurationError,
     InvalidArgument,
@@ -28,93 +21,23 @@ from mqdelay._errors import (
     Refused,
     Unavailable,
 )
-from mqdelay._limits import MAX_LABEL_BYTES, check_namespace
-from mqdelay._outgoing import Receipt, due_time
+from mqdelay._outgoing import Receipt
+from mqdelay.adapters._driver import Driver, Line
+from mqdelay.adapters._job import Job, clock
 from mqdelay.backends.rabbitmq import wire
 from mqdelay.backends.rabbitmq.connection import ACCESS_REFUSED, NOT_FOUND, BrokerRefusal
-from mqdelay.backends.rabbitmq.declaring import Declarer, DeclaringChannel
+from mqdelay.backends.rabbitmq.declaring import Declarer
 from mqdelay.backends.rabbitmq.forwarder import Forwarder
-from mqdelay.backends.rabbitmq.passing import DELAY_HEADER, MAX_PRIORITY, passing, read_delay, resent
+from mqdelay.backends.rabbitmq.passing import resent
 from mqdelay.backends.rabbitmq.routing import Router
 from mqdelay.backends.rabbitmq.topology import TO_HEADER, Part
 
 _log = logging.getLogger("mqdelay")
-_clock = Clock()
-
 _SILENCE = "the broker does not answer"
 _RETRY_PAUSE_SECONDS = 0.1
 _SWEEP_EVERY_SECONDS = 5.0
 _SWEEP_LIMIT = 200
 _TRUST_DECLARATIONS_SECONDS = 60.0
-
-
-class Disconnected(MqdelayError):
-    """The user's connection is gone, and it is for them to make another."""
-
-
-class Letter(NamedTuple):
-    routing_key: str
-    body: bytes
-    properties: BasicProperties
-
-
-class Line(DeclaringChannel, Protocol):
-    """A channel. Its calls raise `BrokerRefusal`, `Disconnected` or `TimeoutError`."""
-
-    @property
-    def is_open(self) -> bool: ...
-
-    async def confirm(self) -> None: ...
-
-    async def publish(self, exchange: str, letter: Letter) -> bool:
-        """Whether the broker took it."""
-
-    async def get(self, queue: str) -> tuple[int, Letter] | None:
-        """The next message, with its delivery tag."""
-
-    async def ack(self, tag: int) -> None: ...
-
-
-class Driver(Protocol):
-    async def channel(self) -> Line: ...
-
-    def within(self, seconds: float) -> AbstractAsyncContextManager[object]:
-        """Raises `TimeoutError` when they are up."""
-
-    def alone(self) -> AbstractAsyncContextManager[object]:
-        """Holds off the other calls on this connection."""
-
-    async def pause(self, seconds: float) -> None: ...
-
-
-class Job(NamedTuple):
-    """A checked message."""
-
-    router: Router
-    to: str
-    due_ms: int
-    letter: Letter
-
-    @classmethod
-    def check(
-        cls,
-        forwarder: Forwarder,
-        letter: Letter,
-        delay: Duration | None,
-        at: datetime | None,
-        namespace: str,
-    ) -> "Job":
-        _refuse_steering(letter.properties)
-        due_ms = due_time(delay, at, _clock)
-        if not isinstance(letter.routing_key, str) or len(letter.routing_key.encode()) > MAX_LABEL_BYTES:
-            raise InvalidArgument(f"the routing key must be text of at most {MAX_LABEL_BYTES} bytes")
-        try:
-            properties = passing(letter.properties, due_ms)
-            properties.message_id = properties.message_id or secrets.token_hex(16)
-            properties.encode()
-        except Exception as error:  # pika raises many kinds.
-            raise InvalidArgument(f"the message's properties cannot be sent: {error}") from None
-        return cls(_router(namespace), forwarder.to, due_ms, letter._replace(properties=properties))
 
 
 @dataclass(slots=True)
@@ -148,7 +71,7 @@ class Courier:
         return Receipt(id, to_datetime(job.due_ms))
 
     async def _send(self, job: Job, progress: _Progress) -> None:
-        route = job.router.route(job.to, _clock.wait_until(job.due_ms))
+        route = job.router.route(job.to, clock.wait_until(job.due_ms))
         properties = job.letter.properties
         properties.headers = {**(properties.headers or {}), **route.headers}
         # A wrong user_id closes its channel, and aiormq may then cost the user their connection.
@@ -241,22 +164,3 @@ def courier_of(connection: object, new_driver: Callable[[], Driver]) -> Courier:
     state = vars(connection)
     courier: Courier = state.get("_mqdelay") or state.setdefault("_mqdelay", Courier(new_driver()))
     return courier
-
-
-@lru_cache
-def _router(namespace: str) -> Router:
-    return Router(check_namespace(namespace))
-
-
-def _refuse_steering(properties: BasicProperties) -> None:
-    headers = properties.headers or {}
-    if properties.expiration is not None:
-        raise InvalidArgument(
-            "an expiration would cut the delay short: set a message-ttl on the consumers' queues instead"
-        )
-    if (properties.priority or 0) > MAX_PRIORITY:
-        raise InvalidArgument(f"a priority over {MAX_PRIORITY} would hold up other delayed messages")
-    if "BCC" in headers:
-        raise InvalidArgument("a BCC header does not survive the wait: use CC, or publish once for each key")
-    if read_delay(headers.get(DELAY_HEADER)) != 0:
-        raise InvalidArgument("remove the x-delay header, and use delay= or at=")

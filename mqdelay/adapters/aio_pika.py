@@ -11,7 +11,9 @@ from pika import BasicProperties
 from mqdelay._durations import Duration, to_timeout
 from mqdelay._errors import ConfigurationError, InvalidArgument, NotSent
 from mqdelay._outgoing import Receipt
-from mqdelay.adapters._courier import Disconnected, Job, Letter, courier_of
+from mqdelay.adapters._courier import courier_of
+from mqdelay.adapters._driver import Disconnected, Letter
+from mqdelay.adapters._job import Job
 from mqdelay.backends.rabbitmq.connection import ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED, BrokerRefusal
 from mqdelay.backends.rabbitmq.forwarder import Forwarder
 

@@ -16,7 +16,9 @@ from pika.spec import Basic
 from mqdelay._durations import Duration, to_timeout
 from mqdelay._errors import InvalidArgument
 from mqdelay._outgoing import Receipt
-from mqdelay.adapters._courier import Disconnected, Job, Letter, courier_of
+from mqdelay.adapters._courier import courier_of
+from mqdelay.adapters._driver import Disconnected, Letter
+from mqdelay.adapters._job import Job
 from mqdelay.backends.rabbitmq.connection import BrokerRefusal
 from mqdelay.backends.rabbitmq.forwarder import Forwarder
 

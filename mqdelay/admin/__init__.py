@@ -2,7 +2,6 @@
 
 from mqdelay.admin._admin import Admin, BlockingAdmin
 from mqdelay.admin._letters import DeadLetter, Tally
-from mqdelay.backends.admin import Finding, GroupStats
-from mqdelay.backends.broker_admin import Stats
+from mqdelay.backends.admin import Finding, GroupStats, Stats
 
 __all__ = ["Admin", "BlockingAdmin", "DeadLetter", "Finding", "GroupStats", "Stats", "Tally"]

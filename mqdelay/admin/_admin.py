@@ -9,8 +9,7 @@ from mqdelay._worker import Worker
 from mqdelay.admin._doctor import examine
 from mqdelay.admin._letters import DeadLetter, Selection, Tally
 from mqdelay.admin._scope import AnyGroup, AnyTopic, Scope
-from mqdelay.backends.admin import Finding, GroupStats
-from mqdelay.backends.broker_admin import Stats
+from mqdelay.backends.admin import Finding, GroupStats, Stats
 
 P = ParamSpec("P")
 T = TypeVar("T")

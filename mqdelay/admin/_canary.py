@@ -7,8 +7,7 @@ from dataclasses import replace
 
 from mqdelay._client import Client
 from mqdelay._errors import MqdelayError, Unsupported
-from mqdelay.backends.admin import Finding
-from mqdelay.backends.broker_admin import BrokerAdmin
+from mqdelay.backends.admin import Finding, SendsCanary
 from mqdelay.backends.seam import Delivery, Envelope, Inbox
 
 PREFIX = "mqdelay-canary-"
@@ -21,7 +20,7 @@ _TOLERABLE_LATENESS_SECONDS = 2.0
 async def send_canary(client: Client) -> Finding:
     admin, name, delay = client._use().admin, PREFIX + secrets.token_hex(8), _DELAY_MS / 1000
     canary = Envelope(name, name, b"null", client._clock.now_ms(), "application/json", {})
-    trip = admin.round_trip if isinstance(admin, BrokerAdmin) else _OwnGroup(client).round_trip
+    trip = admin.round_trip if isinstance(admin, SendsCanary) else _OwnGroup(client).round_trip
     patience = delay + client._timeout
     try:
         seconds = await trip(canary, _DELAY_MS, patience)

@@ -6,8 +6,7 @@ from mqdelay._client import Client
 from mqdelay._errors import MqdelayError
 from mqdelay.admin._canary import PREFIX, send_canary
 from mqdelay.admin._scope import Scope
-from mqdelay.backends.admin import Finding
-from mqdelay.backends.broker_admin import Stats
+from mqdelay.backends.admin import Finding, Stats
 
 
 def counted(count: int, noun: str) -> str:

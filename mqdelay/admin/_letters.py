@@ -11,7 +11,7 @@ from mqdelay._client import Client
 from mqdelay._clock import to_datetime
 from mqdelay._errors import InvalidArgument, Unavailable
 from mqdelay.admin._scope import Scope
-from mqdelay.backends.broker_admin import Unreplayable
+from mqdelay.backends.admin import Unreplayable
 from mqdelay.backends.seam import Delivery
 
 

@@ -1,15 +1,14 @@
 """Which groups and topics a call is about."""
 
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any, TypeAlias
 
-from mqdelay._errors import InvalidArgument, Unsupported
+from mqdelay._errors import InvalidArgument
 from mqdelay._limits import check_name
 from mqdelay._topic import Topic, as_topic
 from mqdelay._worker import Worker
-from mqdelay.backends.admin import Admin, GroupStats
-from mqdelay.backends.broker_admin import BrokerAdmin, Stats
+from mqdelay.backends.admin import Admin, GroupStats, Stats
 from mqdelay.backends.seam import Inbox
 
 AnyGroup: TypeAlias = str | Worker | None
@@ -36,17 +35,9 @@ class Scope:
 
     async def inboxes(self, admin: Admin) -> Sequence[Inbox]:
         """A name that matches nothing is an error, so that a slip is not taken for "no dead letters"."""
-        if self.named and isinstance(admin, BrokerAdmin):
-            found, others = await admin.existing(self.named), []
-        else:
-            try:
-                listed = await admin.inboxes()
-            except Unsupported:
-                if self.named:
-                    return self.named
-                raise
-            found = [inbox for inbox in listed if inbox in self]
-            others = [f"{inbox.group} on {inbox.topic}" for inbox in listed[:_MOST_SUGGESTIONS]]
+        listed = await admin.inboxes(self.named)
+        found = [inbox for inbox in listed if inbox in self]
+        others = [f"{inbox.group} on {inbox.topic}" for inbox in listed[:_MOST_SUGGESTIONS]]
         if found or (self.group is None and self._topics is None):
             return found
         who = f"group {self.group!r} is not" if self.group else "no group is"
@@ -56,11 +47,5 @@ class Scope:
         )
 
     async def stats(self, admin: Admin) -> Stats:
-        if isinstance(admin, BrokerAdmin):
-            stats = await admin.stats_with(self.named)
-        else:
-            plain = await admin.stats()
-            stats = Stats(**{field.name: getattr(plain, field.name) for field in fields(plain)})
-        return (
-            stats if stats.groups is None else replace(stats, groups=[g for g in stats.groups if g in self])
-        )
+        stats = await admin.stats(self.named)
+        return replace(stats, groups=stats.groups and [group for group in stats.groups if group in self])

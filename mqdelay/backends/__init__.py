@@ -5,7 +5,6 @@ from types import ModuleType
 
 from mqdelay._clock import Clock
 from mqdelay._errors import ConfigurationError
-from mqdelay._limits import check_namespace
 from mqdelay.backends.address import Address
 from mqdelay.backends.ledger import Ledger
 from mqdelay.backends.seam import Backend, Settings
@@ -25,8 +24,8 @@ _BACKENDS = {
 
 
 def open_backend(address: Address, timeout: float, clock: Clock) -> Backend:
-    settings = Settings(_take_namespace(address, "mqdelay"), timeout, clock)
-    backend: Backend = _module_for(address).open_backend(address, settings)
+    settings = Settings(address.take_namespace(), timeout, clock)
+    backend: Backend = module_for(address).open_backend(address, settings)
     address.refuse_leftovers()
     return backend
 
@@ -37,21 +36,16 @@ def take_ledger(address: Address, settings: Settings) -> Ledger | None:
     if url is None:
         return None
     store = Address(url)
-    module = _module_for(store)
+    module = module_for(store)
     if not hasattr(module, "open_ledger"):
         raise ConfigurationError(f"?keys= takes a redis://, postgresql:// or sqlite:// URL, not {store}")
-    namespace = _take_namespace(store, settings.namespace)
+    namespace = store.take_namespace(settings.namespace)
     ledger: Ledger = module.open_ledger(store, Settings(namespace, settings.timeout, settings.clock))
     store.refuse_leftovers()
     return ledger
 
 
-def _take_namespace(address: Address, default: str) -> str:
-    namespace = address.take("namespace")
-    return default if namespace is None else check_namespace(namespace)
-
-
-def _module_for(address: Address) -> ModuleType:
+def module_for(address: Address) -> ModuleType:
     if address.scheme not in _BACKENDS:
         raise ConfigurationError(f"no backend serves {address.scheme}://; use one of {', '.join(_BACKENDS)}")
     module, extra = _BACKENDS[address.scheme]

@@ -3,7 +3,9 @@
 from collections.abc import Collection, Sequence
 from urllib.parse import unquote, urlsplit
 
-from mqdelay._errors import ConfigurationError
+from mqdelay._durations import to_ms
+from mqdelay._errors import ConfigurationError, InvalidArgument
+from mqdelay._limits import check_namespace
 
 _MALFORMED = (
     "the URL is malformed: it should look like amqp://user:password@host:5672/vhost, "
@@ -59,6 +61,17 @@ class Address:
         if value is not None and value not in choices:
             raise ConfigurationError(f"?{name}= takes {' or '.join(choices)}, not {value!r}")
         return value or choices[0]
+
+    def take_duration_ms(self, name: str, default: str) -> int:
+        value = self.take(name)
+        try:
+            return to_ms(default if value is None else value)
+        except InvalidArgument as error:
+            raise ConfigurationError(f"?{name}= takes a duration: {error}") from None
+
+    def take_namespace(self, default: str = "mqdelay") -> str:
+        namespace = self.take("namespace")
+        return default if namespace is None else check_namespace(namespace)
 
     def take_any(self, names: Collection[str]) -> dict[str, str]:
         return {name: value for name in names if (value := self.take(name)) is not None}

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
 
 from mqdelay._limits import DAY_MS, MAX_DELAY_MS
 
 if TYPE_CHECKING:
-    from mqdelay.backends.seam import Delivery, Inbox
+    from mqdelay.backends.seam import Delivery, Envelope, Inbox
 
 TIME_LEFT_BOUNDS_MS = (60_000, 600_000, 3_600_000, DAY_MS, 30 * DAY_MS, MAX_DELAY_MS)
 
@@ -39,6 +39,14 @@ class Stats:
     """Due, with no group to go to."""
     parked_by_topic: Mapping[str, int] | None
     groups: Sequence[GroupStats] | None
+    waiting_by_rung: Mapping[int, int] | None = None
+    """RabbitMQ: by the wait, in milliseconds, of the queue that they are in now. Longer ones may follow."""
+    unsorted: int | None = 0
+    """RabbitMQ: parked, and not under any topic."""
+    unreadable: int | None = 0
+    """RabbitMQ: set aside outside any group's dead letters."""
+    note: str | None = None
+    """How to learn what is unknown."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,11 +56,20 @@ class Finding:
     fix: str | None = None
 
 
-class Admin(Protocol):
-    async def inboxes(self) -> Sequence[Inbox]:
-        """Every declared inbox. Raises `Unsupported`, with the way out, where they cannot be listed."""
+class Unreplayable:
+    """Marks a dead letter that could not be sent again as it is. It can only be dropped."""
 
-    async def stats(self) -> Stats:
+
+class Admin(Protocol):
+    """`named` is the inboxes that the caller is asking about, for a server that cannot list them."""
+
+    async def inboxes(self, named: Sequence[Inbox] = ()) -> Sequence[Inbox]:
+        """Every declared inbox, or just those of `named` that may exist.
+
+        Raises `Unsupported`, with the way out, where none is named and they cannot be listed.
+        """
+
+    async def stats(self, named: Sequence[Inbox] = ()) -> Stats:
         """Count, and change nothing."""
 
     def dead_letters(self, inbox: Inbox) -> AsyncGenerator[Delivery, None]:
@@ -67,3 +84,25 @@ class Admin(Protocol):
 
     async def diagnose(self) -> Sequence[Finding]:
         """Check the server's version and settings, and its clock where that can be seen."""
+
+
+@runtime_checkable
+class SendsCanary(Protocol):
+    """An `Admin` that can try a delay without making a group for it."""
+
+    async def round_trip(self, canary: Envelope, delay_ms: int, patience: float) -> float:
+        """Send a delayed message to this process alone, and return the seconds that it took.
+
+        Raises `Unsupported` if it cannot be tried, and `TimeoutError` after `patience` seconds.
+        """
+
+
+def judge_clock(server_ahead_ms: float, tolerance_ms: int) -> Finding:
+    if abs(server_ahead_ms) <= tolerance_ms:
+        return Finding("ok", f"The server's clock is within {tolerance_ms / 1000:g}s of this machine's")
+    side = "ahead of" if server_ahead_ms > 0 else "behind"
+    return Finding(
+        "warning",
+        f"The server's clock is {abs(server_ahead_ms) / 1000:,.1f}s {side} this machine's",
+        "Run NTP everywhere: a worker whose clock is behind the publisher's runs messages late",
+    )

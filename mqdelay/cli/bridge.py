@@ -26,8 +26,8 @@ def bridge(
 ) -> None:
     """Honour x-delay on a RabbitMQ without the plugin."""
     # Imported here because the other commands may have no use for pika.
-    from mqdelay.backends.rabbitmq.bridge import Bridge
-    from mqdelay.backends.rabbitmq.bridge_topology import BridgeTopology
+    from mqdelay.backends.rabbitmq.bridge.bridge import Bridge
+    from mqdelay.backends.rabbitmq.bridge.topology import BridgeTopology
     from mqdelay.backends.rabbitmq.forwarder import Forwarder
 
     client = common.server_client(url, timeout)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @runtime_checkable
 class SetsUp(Protocol):
-    """A backend whose clients need more beforehand than their inboxes."""
+    """For a backend whose clients need more beforehand than their inboxes."""
 
     def setup_script(self, inboxes: Sequence[Inbox], topics: Sequence[str]) -> str:
         """What `set_up` would create, for the server's own tools. Does no I/O."""
@@ -52,26 +52,17 @@ def setup(
     inboxes = list(dict.fromkeys(Inbox(worker.group, name) for worker in workers for name in worker.topics))
     topics = [check_name("topic", name) for name in topic or []]
     client = common.server_client(url, timeout)
-    backend = client._backend
-    more = [] if target is None else _forwarding_parts(client, source, target, unroutable)
+    plan = _plan_for(client, [] if target is None else _forwarding_parts(client, source, target, unroutable))
 
     if only_print:
-        if not isinstance(backend, SetsUp):
+        if plan is None:
             raise Unsupported(f"{client._address.scheme}:// has nothing to print: leave out --print")
-        if more:
-            typer.echo(bridge.plain_rabbitmq(client).setup_script(inboxes, topics, more))
-        else:
-            typer.echo(backend.setup_script(inboxes, topics))
+        typer.echo(plan.setup_script(inboxes, topics))
         return
 
     async def create() -> None:
         try:
-            if more:
-                await bridge.plain_rabbitmq(client).set_up(inboxes, topics, more)
-            elif isinstance(backend, SetsUp):
-                await backend.set_up(inboxes, topics)
-            else:
-                await backend.declare(inboxes)
+            await (plan.set_up(inboxes, topics) if plan else client._backend.declare(inboxes))
         finally:
             await client.close()
 
@@ -81,8 +72,17 @@ def setup(
         typer.echo(f"Group {inbox.group} gets {inbox.topic} from now on")
 
 
+def _plan_for(client: Client, forwarding: "list[Part]") -> SetsUp | None:
+    from mqdelay.backends.rabbitmq.backend import RabbitBackend
+    from mqdelay.backends.rabbitmq.setup import RabbitSetup
+
+    if isinstance(backend := client._backend, RabbitBackend):
+        return RabbitSetup(backend, forwarding)
+    return backend if isinstance(backend, SetsUp) else None
+
+
 def _forwarding_parts(client: Client, source: str | None, target: str, unroutable: str) -> "list[Part]":
-    from mqdelay.backends.rabbitmq.bridge_topology import BridgeTopology
+    from mqdelay.backends.rabbitmq.bridge.topology import BridgeTopology
     from mqdelay.backends.rabbitmq.forwarder import Forwarder
 
     topology, forwarder = bridge.plain_rabbitmq(client).router.topology, Forwarder.shared(target, unroutable)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from mqdelay._clock import Clock
 from mqdelay._errors import ConfigurationError
-from mqdelay.backends import _module_for, _take_namespace
+from mqdelay.backends import module_for
 from mqdelay.backends.address import Address
 from mqdelay.backends.leases.pool import Pool, deadline
 from mqdelay.backends.leases.store import BATCH_BYTES
@@ -166,8 +166,8 @@ class _SQLiteSource(Source):
 
     async def prepare(self) -> None:
         # With a mistyped path, a relay would make an empty file and watch it for ever.
-        if not self._database._path.exists():
-            raise ConfigurationError(f"there is no database at {self._database._path}")
+        if not self._database.path.exists():
+            raise ConfigurationError(f"there is no database at {self._database.path}")
         await super().prepare()
 
     async def watch(self, wake: Callable[[], None]) -> None:
@@ -196,8 +196,8 @@ def open_source(url: str, timeout: float) -> Source:
     address = Address(url)
     if address.scheme not in ("postgres", "postgresql", "sqlite"):
         raise ConfigurationError(f"an outbox is at a postgresql:// or sqlite:// URL, not at {address}")
-    driver = _module_for(address)
-    settings = Settings(_take_namespace(address, "mqdelay"), timeout, Clock())
+    driver = module_for(address)
+    settings = Settings(address.take_namespace(), timeout, Clock())
     source: Source
     if address.scheme == "sqlite":
         source = _SQLiteSource(driver.SQLite(address, settings))

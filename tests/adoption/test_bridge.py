@@ -6,9 +6,9 @@ import time
 import pytest
 
 from mqdelay import ConfigurationError
-from mqdelay.backends.rabbitmq import bridge as bridge_module
-from mqdelay.backends.rabbitmq.bridge import Bridge
-from mqdelay.backends.rabbitmq.bridge_topology import BridgeTopology
+from mqdelay.backends.rabbitmq.bridge import bridge as bridge_module
+from mqdelay.backends.rabbitmq.bridge.bridge import Bridge
+from mqdelay.backends.rabbitmq.bridge.topology import BridgeTopology
 from mqdelay.backends.rabbitmq.forwarder import Forwarder
 from tests.support import eventually
 from tests.targets.rabbitmq import LADDERS

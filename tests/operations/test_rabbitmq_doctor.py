@@ -6,7 +6,7 @@ import time
 import pika
 
 from mqdelay import Outgoing
-from mqdelay.backends.rabbitmq.bridge_topology import BridgeTopology
+from mqdelay.backends.rabbitmq.bridge.topology import BridgeTopology
 from mqdelay.backends.rabbitmq.forwarder import Forwarder
 from tests.operations.helpers import at_level, ladders, newest_rabbitmq, plain_channel, vhost
 from tests.support import declare, eventually
@@ -226,7 +226,7 @@ async def test_a_user_who_may_not_configure_is_told_what_is_missing(site, server
 @newest_rabbitmq
 async def test_clock_skew_a_missing_plugin_and_a_wrong_password_are_reported(url, admin_at):
     findings = await admin_at(url, clock=lambda: time.time_ns() + 3600 * 10**9).doctor()
-    assert any("ahead of the broker's" in text for text in at_level(findings, "warning"))
+    assert any("behind this machine's" in text for text in at_level(findings, "warning"))
     assert "arrived after" in findings[-1].text
 
     findings = await admin_at(with_options(url, delay="plugin")).doctor()

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from mqdelay import Client, ConfigurationError, NotSent, Outgoing, Refused, Topic
-from mqdelay.outbox import Outbox, Relay, _relay
+from mqdelay.outbox import Outbox, Relay, _flow
 from tests.servers import Proxy
 from tests.support import Site, eventually
 from tests.targets import with_options
@@ -62,9 +62,9 @@ async def test_a_message_arrives_as_it_was_written(database, memory_site):
 
 
 async def test_an_idle_relay_asks_nothing_until_a_commit_wakes_it(database, memory_site, monkeypatch):
-    looks, look = [], _relay.Source.wait_ms
-    monkeypatch.setattr(_relay, "_LONGEST_SLEEP_MS", 3_600_000)
-    monkeypatch.setattr(_relay.Source, "wait_ms", lambda source: looks.append(1) or look(source))
+    looks, look = [], _flow.Source.wait_ms
+    monkeypatch.setattr(_flow, "_LONGEST_SLEEP_MS", 3_600_000)
+    monkeypatch.setattr(_flow.Source, "wait_ms", lambda source: looks.append(1) or look(source))
     seen = await memory_site.record()
     await start_relay(memory_site, database.url)
     await asyncio.sleep(0.7)

@@ -2,7 +2,7 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
 
 from mqdelay._clock import Clock
-from mqdelay.backends.admin import TIME_LEFT_BOUNDS_MS, Finding, Stats
+from mqdelay.backends.admin import TIME_LEFT_BOUNDS_MS, Finding, Stats, judge_clock
 from mqdelay.backends.leases import records
 from mqdelay.backends.leases.store import Copy, Exchange, Lease, Store
 from mqdelay.backends.leases.subscription import to_successor
@@ -40,10 +40,10 @@ class StoreAdmin:
         self._store = store
         self._clock = clock
 
-    async def inboxes(self) -> Sequence[Inbox]:
+    async def inboxes(self, named: Sequence[Inbox] = ()) -> Sequence[Inbox]:
         return sorted(await self._store.inboxes())
 
-    async def stats(self) -> Stats:
+    async def stats(self, named: Sequence[Inbox] = ()) -> Stats:
         census = await self._store.census()
         by_topic: Counter[str] = Counter()
         by_time_left = dict.fromkeys(TIME_LEFT_BOUNDS_MS, 0)
@@ -87,11 +87,4 @@ class StoreAdmin:
         before_ms = self._clock.now_ms()
         theirs_ms = await self._store.now_ms()
         ahead_ms = theirs_ms - min(max(theirs_ms, before_ms), self._clock.now_ms())
-        if abs(ahead_ms) < _TOLERABLE_SKEW_MS:
-            return Finding("ok", "The store's clock is within a second of this machine's")
-        side = "ahead of" if ahead_ms > 0 else "behind"
-        return Finding(
-            "warning",
-            f"The store's clock is {abs(ahead_ms) / 1000:.1f}s {side} this machine's",
-            "Run NTP everywhere: a worker whose clock is behind the publisher's runs messages late",
-        )
+        return judge_clock(ahead_ms, _TOLERABLE_SKEW_MS)

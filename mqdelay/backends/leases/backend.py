@@ -2,8 +2,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Sequence
 
-from mqdelay._durations import to_ms
-from mqdelay._errors import ConfigurationError, InvalidArgument, MqdelayError
+from mqdelay._errors import ConfigurationError, MqdelayError
 from mqdelay.backends.address import Address
 from mqdelay.backends.background import Backoff, Batcher, cancel_and_wait, spawn
 from mqdelay.backends.leases.admin import StoreAdmin
@@ -51,7 +50,9 @@ class StoreBackend:
     def __init__(self, store: Store, address: Address, settings: Settings, *, durable: bool) -> None:
         if address.has("keys"):
             raise ConfigurationError(f"{address.scheme}:// keeps its own keys: remove ?keys= from the URL")
-        self._lease_ms = _take_lease(address)
+        self._lease_ms = address.take_duration_ms("lease", _DEFAULT_LEASE)
+        if self._lease_ms < _SHORTEST_LEASE_MS:
+            raise ConfigurationError("?lease= must be at least 1s, to leave time for renewing it")
         self._store = store
         self._settings = settings
         self._writer = Writer(store, settings)
@@ -106,14 +107,3 @@ class StoreBackend:
         for subscription in self._subscriptions:
             if topic in (None, subscription.inbox.topic):
                 subscription.expect(wait_ms)
-
-
-def _take_lease(address: Address) -> int:
-    lease = address.take("lease")
-    try:
-        lease_ms = to_ms(_DEFAULT_LEASE if lease is None else lease)
-    except InvalidArgument as error:
-        raise ConfigurationError(f"?lease= takes a duration: {error}") from None
-    if lease_ms < _SHORTEST_LEASE_MS:
-        raise ConfigurationError("?lease= must be at least 1s, to leave time for renewing it")
-    return lease_ms

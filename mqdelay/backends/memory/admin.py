@@ -14,11 +14,11 @@ class MemoryAdmin:
         self._store = store
         self._clock = clock
 
-    async def inboxes(self) -> Sequence[Inbox]:
+    async def inboxes(self, named: Sequence[Inbox] = ()) -> Sequence[Inbox]:
         with self._store.lock:
             return sorted(self._store.ready)
 
-    async def stats(self) -> Stats:
+    async def stats(self, named: Sequence[Inbox] = ()) -> Stats:
         store = self._store
         with store.lock:
             store.promote()

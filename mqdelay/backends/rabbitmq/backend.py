@@ -10,14 +10,13 @@ from mqdelay.backends import take_ledger
 from mqdelay.backends.address import Address
 from mqdelay.backends.ledger import MAX_KEYED_DELAY_MS, LedgerKeys
 from mqdelay.backends.rabbitmq import wire
-from mqdelay.backends.rabbitmq.admin import RabbitAdmin
-from mqdelay.backends.rabbitmq.definitions import definitions
+from mqdelay.backends.rabbitmq.admin.admin import RabbitAdmin
+from mqdelay.backends.rabbitmq.admin.management import take_management
 from mqdelay.backends.rabbitmq.delivery import RabbitDelivery
 from mqdelay.backends.rabbitmq.endpoints import take_endpoints
 from mqdelay.backends.rabbitmq.forwarder import Forwarder
-from mqdelay.backends.rabbitmq.key_ledger import IDENTITY, StreamLedger
+from mqdelay.backends.rabbitmq.keys.ledger import StreamLedger
 from mqdelay.backends.rabbitmq.link import Link
-from mqdelay.backends.rabbitmq.management import take_management
 from mqdelay.backends.rabbitmq.publisher import Publisher
 from mqdelay.backends.rabbitmq.reader import Received
 from mqdelay.backends.rabbitmq.routing import STRATEGIES, Router
@@ -40,7 +39,7 @@ class RabbitBackend:
         self._forwarded: dict[str, str] = {}
 
         endpoints = take_endpoints(address, settings.timeout)
-        self._vhost = endpoints[0].virtual_host
+        self.vhost = endpoints[0].virtual_host
         # A publish needs time left to try another host. Giving up a consumer's connection repeats work.
         self.outbound = Link(endpoints, settings.timeout, patience=settings.timeout / 3)
         self.inbound = Link(endpoints, settings.timeout, patience=settings.timeout * 0.9)
@@ -71,7 +70,7 @@ class RabbitBackend:
 
     async def declare(self, inboxes: Sequence[Inbox]) -> None:
         if inboxes:
-            self._refuse_if_publish_only()
+            self.refuse_if_publish_only()
             # A deadline for each, since there may be hundreds.
             for part in [*self.router.base, *map(self.router.topology.inbox, inboxes)]:
                 await self.inbound.persist(partial(self.inbound.declare, [part], again=True))
@@ -82,19 +81,6 @@ class RabbitBackend:
         if self.forwarder and self.forwarder.exchange:
             parts.append(Part("the user's exchange", (UsersExchange(self.forwarder.exchange),)))
         await self.outbound.persist(lambda: self.outbound.declare(parts))
-
-    def setup_script(self, inboxes: Sequence[Inbox], topics: Sequence[str], more: Sequence[Part] = ()) -> str:
-        if not self.forwarder and not isinstance(self.ledger, StreamLedger):
-            raise Unsupported("with ?keys=, the broker's objects depend on the key store: leave out --print")
-        return definitions([*self._everything(inboxes, topics, IDENTITY), *more], self._vhost)
-
-    async def set_up(
-        self, inboxes: Sequence[Inbox], topics: Sequence[str], more: Sequence[Part] = ()
-    ) -> None:
-        identity = IDENTITY if self.forwarder else await self.ledger.identity()
-        for part in [*self._everything(inboxes, topics, identity), *more]:
-            await self.outbound.persist(partial(self.outbound.declare, [part]))
-        await self.declare(inboxes)
 
     def publish(self, envelope: Envelope) -> asyncio.Future[None]:
         if self.forwarder is None:
@@ -124,7 +110,7 @@ class RabbitBackend:
             else:
                 deliver(RabbitDelivery(envelope, received, inbox, self.send))
 
-        self._refuse_if_publish_only()
+        self.refuse_if_publish_only()
         part = self.router.topology.inbox(inbox)
         reader = StandingReader(self.inbound, [self.router.topology.core, part], part.name, capacity, receive)
         await reader.start()
@@ -137,25 +123,12 @@ class RabbitBackend:
         await self.ledger.close()
         await asyncio.gather(self.outbound.close(), self.inbound.close())
 
-    def _everything(self, inboxes: Sequence[Inbox], topics: Sequence[str], key_store: str) -> list[Part]:
-        """All that clients with this URL could ever declare."""
-        topology, parts = self.router.topology, self.router.all_parts()
-        if inboxes:
-            self._refuse_if_publish_only()
+    def refuse_if_publish_only(self) -> None:
         if self.forwarder:
-            return [*parts, *(replace(self.forwarder, topic=topic).part(topology) for topic in topics)]
-        topics = list(dict.fromkeys([*topics, *(inbox.topic for inbox in inboxes)]))
-        parts += [*map(topology.inbox, inboxes), *map(topology.unclaimed, topics)]
-        if key_store == IDENTITY:
-            parts += map(topology.key_stream, topics)
-        return [*parts, topology.key_store(key_store)] if topics else parts
+            raise Unsupported("a URL with ?exchange= only publishes: run workers on one without it")
 
     async def _agree_on_keys(self, identity: str) -> None:
         await self.outbound.persist(lambda: self.outbound.declare([self.router.topology.key_store(identity)]))
-
-    def _refuse_if_publish_only(self) -> None:
-        if self.forwarder:
-            raise Unsupported("a URL with ?exchange= only publishes: run workers on one without it")
 
 
 def _take_forwarder(address: Address) -> Forwarder | None:

@@ -22,9 +22,8 @@ def read_delay(value: object) -> int | None:
     if value is None:
         return 0
     if isinstance(value, str) and (number := _INTEGER.fullmatch(value)):
-        return max(
-            0, int(number[1] + (number[2].lstrip("0")[:20] or "0"))
-        )  # Twenty digits are far past any limit.
+        sign, digits = number[1], number[2].lstrip("0")[:20]  # Twenty are far past any limit.
+        return max(0, int(sign + (digits or "0")))
     if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
         return max(0, int(value))
     return None

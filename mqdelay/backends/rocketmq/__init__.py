@@ -1,7 +1,7 @@
 """`rocketmq://`: timer messages, through the gRPC port of a RocketMQ 5 proxy."""
 
 from mqdelay._durations import to_ms
-from mqdelay._errors import ConfigurationError, InvalidArgument
+from mqdelay._errors import ConfigurationError
 from mqdelay.backends import take_ledger
 from mqdelay.backends.address import Address
 from mqdelay.backends.rocketmq.backend import RocketBackend
@@ -11,14 +11,7 @@ from mqdelay.backends.seam import Backend, Settings
 
 def open_backend(address: Address, settings: Settings) -> Backend:
     proxy = Proxy(address, settings)
-    return RocketBackend(proxy, settings, _take_lease(address), take_ledger(address, settings))
-
-
-def _take_lease(address: Address) -> float:
-    try:
-        lease_ms = to_ms(address.take("lease") or "30s")
-    except InvalidArgument as error:
-        raise ConfigurationError(f"?lease= takes a duration: {error}") from None
+    lease_ms = address.take_duration_ms("lease", "30s")
     if not to_ms("10s") <= lease_ms <= to_ms("12h"):
         raise ConfigurationError("?lease= must be from 10s to 12h, which is what RocketMQ allows")
-    return lease_ms / 1000
+    return RocketBackend(proxy, settings, lease_ms / 1000, take_ledger(address, settings))

@@ -4,9 +4,8 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
 
 from mqdelay._clock import Clock
-from mqdelay._durations import format_ms
 from mqdelay._errors import Unavailable, Unsupported
-from mqdelay.backends.admin import Finding, Stats
+from mqdelay.backends.admin import Finding, Stats, judge_clock
 from mqdelay.backends.rocketmq.leases import Lease
 from mqdelay.backends.rocketmq.protocol import MAX_BATCH
 from mqdelay.backends.rocketmq.proxy import Proxy
@@ -28,10 +27,12 @@ class RocketAdmin:
         self._clock = clock
         self._open_dead_letters = open_dead_letters
 
-    async def inboxes(self) -> Sequence[Inbox]:
-        raise Unsupported("a RocketMQ proxy cannot list groups: name the group and the topic")
+    async def inboxes(self, named: Sequence[Inbox] = ()) -> Sequence[Inbox]:
+        if not named:
+            raise Unsupported("a RocketMQ proxy cannot list groups: name the group and the topic")
+        return named
 
-    async def stats(self) -> Stats:
+    async def stats(self, named: Sequence[Inbox] = ()) -> Stats:
         await self._proxy.insist(self._proxy.connect)
         return Stats(None, None, None, None, None, None)
 
@@ -85,11 +86,7 @@ class RocketAdmin:
     def _compare_clocks(self) -> Finding:
         if not self._proxy.clock.known:
             return Finding("unknown", "The server does not tell its time", "Keep the clocks in step with NTP")
-        skew_ms = abs(self._proxy.clock.now_ms() - self._clock.now_ms())
-        if skew_ms <= _TOLERABLE_SKEW_MS:
-            return Finding("ok", "The server's clock agrees with this one")
-        text = f"The server's clock is {format_ms(skew_ms)} away from this one"
-        return Finding("warning", text, "Keep the clocks in step with NTP")
+        return judge_clock(self._proxy.clock.now_ms() - self._clock.now_ms(), _TOLERABLE_SKEW_MS)
 
 
 async def _put_back(letters: Sequence[Lease]) -> None:

@@ -219,10 +219,8 @@ class Proxy:
                 replies = []
                 async for reply in stream:
                     replies.append(reply)
-                    if (
-                        method == "Telemetry" and len(replies) == 1
-                    ):  # Ended any sooner, it would go unanswered.
-                        await stream.end()
+                    if method == "Telemetry" and len(replies) == 1:
+                        await stream.end()  # Any sooner, and it would go unanswered.
         except (Unavailable, ConfigurationError):
             raise
         except TimeoutError:

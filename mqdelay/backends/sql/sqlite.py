@@ -1,37 +1,24 @@
 """`sqlite:///relative.db` and `sqlite:////absolute.db`: one file, shared by the processes of a machine."""
 
-import asyncio
 import os
 import sqlite3
-import threading
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from queue import SimpleQueue
-from typing import Any, TypeVar
-from weakref import WeakSet
 
-from mqdelay._errors import ConfigurationError, MqdelayError, Unavailable
+from mqdelay._errors import ConfigurationError
 from mqdelay.backends.address import Address
 from mqdelay.backends.admin import Finding
 from mqdelay.backends.leases.backend import StoreBackend
 from mqdelay.backends.leases.ledger import StoreLedger
-from mqdelay.backends.leases.store import Declined, Notify
+from mqdelay.backends.leases.store import Notify
 from mqdelay.backends.ledger import Ledger
 from mqdelay.backends.seam import Backend, Settings
-from mqdelay.backends.sql.database import Database, MissingTable, Mode, Rows, Statement
+from mqdelay.backends.sql.database import Database, Statement
 from mqdelay.backends.sql.key_records import SqlKeyRecords
+from mqdelay.backends.sql.sqlite_connection import Connection
 from mqdelay.backends.sql.store import SqlStore
 
-T = TypeVar("T")
-
 _OLDEST_VERSION = (3, 35)
-_WATCH_SECONDS = 0.05
-# SQLite's own wait for a lock backs off to 100 ms, and cannot be interrupted.
-_BUSY_SECONDS = 0.001
-_UNUSABLE = {sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM}
 
 
 def open_backend(address: Address, settings: Settings) -> Backend:
@@ -59,15 +46,15 @@ class SQLite(Database):
             raise ConfigurationError("sqlite:// needs a file: for messages in memory, use memory://")
         if sqlite3.sqlite_version_info < _OLDEST_VERSION:
             raise ConfigurationError(f"sqlite:// needs SQLite 3.35, and Python has {sqlite3.sqlite_version}")
-        self._path = Path(os.path.expanduser(name)).absolute()
+        self.path = Path(os.path.expanduser(name)).absolute()
 
-    async def open(self) -> "Connection":
-        return Connection(self._path)
+    async def open(self) -> Connection:
+        return Connection(self.path)
 
     def check_exists(self) -> None:
-        if not self._path.exists():
+        if not self.path.exists():
             raise ConfigurationError(
-                f"there is no file {self._path} yet: publish first, or check the URL's path"
+                f"there is no file {self.path} yet: publish first, or check the URL's path"
             )
 
     def lock(self, names: Iterable[str], *, shared: bool = False) -> list[Statement]:
@@ -107,138 +94,8 @@ class SQLite(Database):
 
     async def diagnose(self) -> Sequence[Finding]:
         [(journal,)] = await self.read("PRAGMA journal_mode")
-        findings = [Finding("ok", f"SQLite {sqlite3.sqlite_version}, in {self._path}")]
+        findings = [Finding("ok", f"SQLite {sqlite3.sqlite_version}, in {self.path}")]
         if journal != "wal":
             text = "The file has no write-ahead log, so readers and writers wait for each other"
             findings.append(Finding("warning", text, "Move it to a local disk"))
         return findings
-
-
-class Connection:
-    """Does its work on a daemon thread. An executor would refuse work at exit, or hold the exit up."""
-
-    def __init__(self, path: Path) -> None:
-        self.in_use = threading.Lock()
-        self._path = path
-        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
-        self._closing = threading.Event()
-        self._file: sqlite3.Connection | None = None
-        self._data_version: int | None = None
-        with _registering:
-            _connections.add(self)
-        threading.Thread(target=self._serve, name="mqdelay sqlite", daemon=True).start()
-
-    async def is_alive(self) -> bool:
-        return True
-
-    async def run(self, statements: Sequence[Statement], mode: Mode) -> list[Rows]:
-        now = str(time.time_ns() // 1_000_000)
-
-        def transact(file: sqlite3.Connection) -> list[Rows]:
-            if mode != "read":
-                file.execute(f"PRAGMA synchronous = {'FULL' if mode == 'durable' else 'NORMAL'}")
-            with file:
-                file.execute("BEGIN" if mode == "read" else "BEGIN IMMEDIATE")
-                return [
-                    file.execute(text.replace("@now", now), values).fetchall() for text, values in statements
-                ]
-
-        return await self._on_thread(lambda: self._when_free(transact))
-
-    async def wait_for_change(self) -> None:
-        def watch() -> None:
-            seen = self._data_version
-            while self._data_version == seen and not self._closing.wait(_WATCH_SECONDS):
-                [self._data_version] = self._when_free(
-                    lambda file: file.execute("PRAGMA data_version").fetchone()
-                )
-
-        await self._on_thread(watch)
-
-    async def close(self) -> None:
-        def finish() -> None:
-            with self.in_use:
-                self.close_file()
-
-        self._closing.set()
-        closed = self._on_thread(finish)
-        self._jobs.put(None)
-        await asyncio.shield(closed)
-
-    def close_file(self) -> None:
-        if self._file:
-            with suppress(sqlite3.Error):
-                self._file.close()
-        self._file = self._data_version = None
-
-    def _on_thread(self, job: Callable[[], T]) -> asyncio.Future[T]:
-        outcome: Future[T] = Future()
-        self._jobs.put((job, outcome))
-        return asyncio.wrap_future(outcome)
-
-    def _serve(self) -> None:
-        for job, outcome in iter(self._jobs.get, None):
-            if outcome.set_running_or_notify_cancel():
-                try:
-                    outcome.set_result(job())
-                except Exception as error:
-                    outcome.set_exception(error)
-
-    def _when_free(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        while not self._closing.is_set():
-            try:
-                with self.in_use:
-                    return work(self._file or self._open_file())
-            except sqlite3.Error as error:
-                if _code(error) != sqlite3.SQLITE_BUSY:
-                    raise self._explain(error) from error
-            time.sleep(_BUSY_SECONDS)
-        raise Unavailable("the client was closed")
-
-    def _open_file(self) -> sqlite3.Connection:
-        file = sqlite3.connect(self._path, timeout=0, isolation_level=None, check_same_thread=False)
-        try:
-            file.execute("PRAGMA journal_mode = WAL")
-        except sqlite3.Error:
-            file.close()
-            raise
-        self._file = file
-        return file
-
-    def _explain(self, error: sqlite3.Error) -> MqdelayError:
-        if _code(error) in _UNUSABLE:
-            return ConfigurationError(
-                f"cannot use {self._path}: {error}. Its folder must exist, and both must be writable"
-            )
-        if str(error).startswith("no such table"):
-            return MissingTable(f"{self._path}: {error}")
-        kind = Declined if _code(error) == sqlite3.SQLITE_FULL else Unavailable
-        return kind(f"{self._path}: {error}")
-
-
-def _code(error: sqlite3.Error) -> int:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF
-
-
-# A child that inherits an open file believes that it holds its parent's locks, and its writes can be lost.
-_connections: WeakSet[Connection] = WeakSet()
-_registering = threading.Lock()
-
-
-def _close_files_for_fork() -> None:
-    _registering.acquire()
-    for connection in _connections:
-        connection.in_use.acquire()
-        connection.close_file()
-
-
-def _resume_after_fork() -> None:
-    for connection in _connections:
-        connection.in_use.release()
-    _registering.release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_close_files_for_fork, after_in_parent=_resume_after_fork, after_in_child=_resume_after_fork
-    )

@@ -14,7 +14,7 @@ from mqdelay._clock import to_datetime
 from mqdelay._errors import MqdelayError, Unavailable
 from mqdelay.backends.background import Batcher
 from mqdelay.backends.rabbitmq.connection import Channel
-from mqdelay.backends.rabbitmq.key_index import MARK, MAX_RECORDS_PER_MESSAGE, KeyIndex
+from mqdelay.backends.rabbitmq.keys.index import MARK, MAX_RECORDS_PER_MESSAGE, KeyIndex
 
 _log = logging.getLogger("mqdelay")
 

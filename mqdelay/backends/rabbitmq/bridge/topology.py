@@ -1,7 +1,7 @@
 """The way from the exchange that `x-delay` publishers use to the queue that bridges read."""
 
 from mqdelay._errors import InvalidArgument
-from mqdelay.backends.rabbitmq.broker_clock import clock_part
+from mqdelay.backends.rabbitmq.bridge.broker_clock import clock_part
 from mqdelay.backends.rabbitmq.forwarder import Forwarder, name_after
 from mqdelay.backends.rabbitmq.topology import (
     Binding,

@@ -13,10 +13,10 @@ from typing import Any
 
 from mqdelay._errors import MqdelayError, Unavailable, Unsupported
 from mqdelay.backends.rabbitmq import wire
+from mqdelay.backends.rabbitmq.admin.discard import start_discarding
+from mqdelay.backends.rabbitmq.admin.probe import Probe
 from mqdelay.backends.rabbitmq.connection import ACCESS_REFUSED, BrokerRefusal
-from mqdelay.backends.rabbitmq.discard import start_discarding
 from mqdelay.backends.rabbitmq.link import Link
-from mqdelay.backends.rabbitmq.probe import Probe
 from mqdelay.backends.rabbitmq.reader import Reader, Received
 from mqdelay.backends.rabbitmq.routing import Router
 from mqdelay.backends.rabbitmq.topology import TO_HEADER, Topology

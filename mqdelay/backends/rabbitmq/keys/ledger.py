@@ -13,8 +13,8 @@ from mqdelay._errors import PublishError, Unavailable
 from mqdelay._limits import DAY_MS
 from mqdelay.backends.background import Batcher
 from mqdelay.backends.ledger import HORIZON_MS
-from mqdelay.backends.rabbitmq.key_follower import KeyFollower
-from mqdelay.backends.rabbitmq.key_index import BEGIN, CANCEL, COMMIT, MARK, MAX_RECORDS_PER_MESSAGE
+from mqdelay.backends.rabbitmq.keys.follower import KeyFollower
+from mqdelay.backends.rabbitmq.keys.index import BEGIN, CANCEL, COMMIT, MARK, MAX_RECORDS_PER_MESSAGE
 from mqdelay.backends.rabbitmq.link import Link
 from mqdelay.backends.rabbitmq.publisher import Publisher
 from mqdelay.backends.rabbitmq.strategy import Route

@@ -7,12 +7,11 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import cast
 
-from mqdelay.backends.admin import GroupStats
-from mqdelay.backends.broker_admin import Stats
+from mqdelay.backends.admin import GroupStats, Stats
+from mqdelay.backends.rabbitmq.admin.management import NAME_IT, Management, NoManagement
+from mqdelay.backends.rabbitmq.admin.probe import MISSING, Probe, Sighting
 from mqdelay.backends.rabbitmq.ladder import Ladder
-from mqdelay.backends.rabbitmq.management import NAME_IT, Management, NoManagement
 from mqdelay.backends.rabbitmq.plugin import Plugin
-from mqdelay.backends.rabbitmq.probe import MISSING, Probe, Sighting
 from mqdelay.backends.rabbitmq.topology import Queue, Topology, to_dead, to_ready
 from mqdelay.backends.seam import Inbox
 

@@ -3,17 +3,16 @@ from contextlib import aclosing
 
 from mqdelay._clock import Clock
 from mqdelay._errors import Unsupported
-from mqdelay.backends.admin import Finding
-from mqdelay.backends.broker_admin import Stats
-from mqdelay.backends.rabbitmq import census
-from mqdelay.backends.rabbitmq.canary import send_round
-from mqdelay.backends.rabbitmq.dead_letters import read_dead
-from mqdelay.backends.rabbitmq.diagnosis import Diagnosis
-from mqdelay.backends.rabbitmq.discard import start_discarding, stop_discarding, unbind
+from mqdelay.backends.admin import Finding, Stats
+from mqdelay.backends.rabbitmq.admin import census
+from mqdelay.backends.rabbitmq.admin.canary import send_round
+from mqdelay.backends.rabbitmq.admin.dead_letters import read_dead
+from mqdelay.backends.rabbitmq.admin.diagnosis import Diagnosis
+from mqdelay.backends.rabbitmq.admin.discard import start_discarding, stop_discarding, unbind
+from mqdelay.backends.rabbitmq.admin.management import Management, NoManagement
+from mqdelay.backends.rabbitmq.admin.probe import MISSING, Probe
 from mqdelay.backends.rabbitmq.forwarder import Forwarder
 from mqdelay.backends.rabbitmq.link import Link
-from mqdelay.backends.rabbitmq.management import Management, NoManagement
-from mqdelay.backends.rabbitmq.probe import MISSING, Probe
 from mqdelay.backends.rabbitmq.routing import Router
 from mqdelay.backends.rabbitmq.topology import Binding, to_dead, to_ready
 from mqdelay.backends.seam import Delivery, Envelope, Inbox
@@ -39,21 +38,16 @@ class RabbitAdmin:
         self._send = send
         self._clock = clock
 
-    async def inboxes(self) -> Sequence[Inbox]:
-        async with Probe(self._link):  # If the broker is down, that is the error to give.
+    async def inboxes(self, named: Sequence[Inbox] = ()) -> Sequence[Inbox]:
+        async with Probe(self._link) as probe:  # If the broker is down, that is the error to give.
+            if named:
+                return [inbox for inbox in named if await census.count_inbox(probe, self._topology, inbox)]
             try:
                 return census.inboxes_among(self._topology, await census.queue_names(self._management))
             except NoManagement as reason:
                 raise Unsupported(census.way_out(reason)) from None
 
-    async def existing(self, named: Sequence[Inbox]) -> Sequence[Inbox]:
-        async with Probe(self._link) as probe:
-            return [inbox for inbox in named if await census.count_inbox(probe, self._topology, inbox)]
-
-    async def stats(self) -> Stats:
-        return await self.stats_with([])
-
-    async def stats_with(self, named: Sequence[Inbox]) -> Stats:
+    async def stats(self, named: Sequence[Inbox] = ()) -> Stats:
         async with Probe(self._link) as probe:
             return await census.take_census(probe, self._management, self._topology, named)
 
@@ -67,7 +61,7 @@ class RabbitAdmin:
                 yield letter
 
     async def remove(self, inbox: Inbox) -> None:
-        if not await self.existing([inbox]):
+        if not await self.inboxes([inbox]):
             return
         destinations = [to_ready(inbox), to_dead(inbox)]
         await start_discarding(self._link, self._topology, destinations)

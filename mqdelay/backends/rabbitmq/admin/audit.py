@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mqdelay.backends.rabbitmq.census import inboxes_among, rungs, suffixes
+from mqdelay.backends.rabbitmq.admin.census import inboxes_among, rungs, suffixes
+from mqdelay.backends.rabbitmq.admin.management import Management
 from mqdelay.backends.rabbitmq.forwarder import Forwarder
 from mqdelay.backends.rabbitmq.ladder import Ladder
-from mqdelay.backends.rabbitmq.management import Management
 from mqdelay.backends.rabbitmq.routing import Router
 from mqdelay.backends.rabbitmq.topology import Binding, Declaration, Part, Queue
 

@@ -6,9 +6,9 @@ A message cannot be taken out of a rung. With nowhere to go it would be parked, 
 from collections.abc import Iterable
 from contextlib import suppress
 
+from mqdelay.backends.rabbitmq.admin.probe import Probe
 from mqdelay.backends.rabbitmq.connection import BrokerRefusal
 from mqdelay.backends.rabbitmq.link import Link
-from mqdelay.backends.rabbitmq.probe import Probe
 from mqdelay.backends.rabbitmq.topology import TO_HEADER, Binding, Part, Queue, Topology, on_header
 
 

@@ -8,15 +8,15 @@ from urllib.parse import unquote
 
 from mqdelay._clock import Clock
 from mqdelay._errors import Unsupported
-from mqdelay.backends.admin import Finding
-from mqdelay.backends.rabbitmq.audit import Listing
-from mqdelay.backends.rabbitmq.canary import scratch_queue
-from mqdelay.backends.rabbitmq.census import rungs, suffixes
+from mqdelay.backends.admin import Finding, judge_clock
+from mqdelay.backends.rabbitmq.admin.audit import Listing
+from mqdelay.backends.rabbitmq.admin.canary import scratch_queue
+from mqdelay.backends.rabbitmq.admin.census import rungs, suffixes
+from mqdelay.backends.rabbitmq.admin.management import NAME_IT, Management, NoManagement
+from mqdelay.backends.rabbitmq.admin.policies import applied_policies, judge_policies, some_of
+from mqdelay.backends.rabbitmq.admin.probe import Probe
 from mqdelay.backends.rabbitmq.forwarder import Forwarder
-from mqdelay.backends.rabbitmq.management import NAME_IT, Management, NoManagement
 from mqdelay.backends.rabbitmq.plugin import Plugin
-from mqdelay.backends.rabbitmq.policies import applied_policies, judge_policies, some_of
-from mqdelay.backends.rabbitmq.probe import Probe
 from mqdelay.backends.rabbitmq.routing import Router
 from mqdelay.backends.rabbitmq.topology import Binding, Declaration, Exchange, Queue, UsersExchange
 from mqdelay.backends.seam import Inbox
@@ -24,7 +24,7 @@ from mqdelay.backends.seam import Inbox
 _FORWARDING_SLOTS = 32
 _STATISTICS_LAG_SECONDS = 6.0
 _DECLARING_SECONDS = 1.0
-_TOLERATED_SKEW_SECONDS = 3
+_TOLERABLE_SKEW_MS = 3000  # The API tells only whole seconds.
 _SETUP = "Run `mqdelay setup app:worker` as a user who may configure"
 
 
@@ -203,11 +203,7 @@ class Diagnosis:
             theirs = parsedate_to_datetime(self._management.date or "").timestamp() + 0.5
         except ValueError:
             return [Finding("unknown", "The management API does not tell its time")]
-        skew = self._clock.now_ms() / 1000 - theirs
-        if abs(skew) <= _TOLERATED_SKEW_SECONDS:
-            return [Finding("ok", f"This clock is within {_TOLERATED_SKEW_SECONDS}s of the broker's")]
-        text = f"This clock is {abs(skew):,.0f}s {'ahead of' if skew > 0 else 'behind'} the broker's"
-        return [Finding("warning", text, "Run NTP: a worker whose clock lags its publisher's runs late")]
+        return [judge_clock(theirs * 1000 - self._clock.now_ms(), _TOLERABLE_SKEW_MS)]
 
 
 def _no_exchange(exchange: UsersExchange) -> Finding:

@@ -1,4 +1,4 @@
-"""Doing the delayed-message plugin's job for publishers that set `x-delay`."""
+"""Reading what `x-delay` publishers sent, and publishing it through the ladder."""
 
 import asyncio
 import logging
@@ -12,8 +12,8 @@ from mqdelay._errors import MqdelayError
 from mqdelay._limits import DAY_MS, MAX_DELAY_MS
 from mqdelay.backends.background import Backoff, cancel_and_wait, spawn
 from mqdelay.backends.rabbitmq.backend import RabbitBackend
-from mqdelay.backends.rabbitmq.bridge_topology import BridgeTopology
-from mqdelay.backends.rabbitmq.broker_clock import BrokerClock, Stamp
+from mqdelay.backends.rabbitmq.bridge.broker_clock import BrokerClock, Stamp
+from mqdelay.backends.rabbitmq.bridge.topology import BridgeTopology
 from mqdelay.backends.rabbitmq.passing import DELAY_HEADER, MAX_PRIORITY, read_delay, resent
 from mqdelay.backends.rabbitmq.reader import Received
 from mqdelay.backends.rabbitmq.standing_reader import StandingReader
@@ -84,9 +84,8 @@ class Bridge:
 
         properties = resent(received.properties, due_ms)
         if delay_ms and properties.headers:
-            properties.headers[
-                DELAY_HEADER
-            ] = -delay_ms  # As the plugin does, so a copy is not delayed again.
+            # As the plugin does, so a copy is not delayed again.
+            properties.headers[DELAY_HEADER] = -delay_ms
         if (properties.priority or 0) > MAX_PRIORITY:
             properties.priority = MAX_PRIORITY
             self._warn(f"Priorities over {MAX_PRIORITY} become {MAX_PRIORITY}: they would hold others up")

@@ -8,7 +8,7 @@ from typing import Any
 
 from mqdelay._errors import Unsupported
 from mqdelay._limits import steers_delivery
-from mqdelay.backends.broker_admin import Unreplayable
+from mqdelay.backends.admin import Unreplayable
 from mqdelay.backends.rabbitmq import wire
 from mqdelay.backends.rabbitmq.delivery import RabbitDelivery
 from mqdelay.backends.rabbitmq.link import Link

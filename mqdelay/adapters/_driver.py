@@ -1,0 +1,50 @@
+"""The few calls in which the adapters' libraries differ."""
+
+from contextlib import AbstractAsyncContextManager
+from typing import NamedTuple, Protocol
+
+from pika import BasicProperties
+
+from mqdelay._errors import (
+    MqdelayError,
+)
+from mqdelay.backends.rabbitmq.declaring import DeclaringChannel
+
+
+class Disconnected(MqdelayError):
+    """The user's connection is gone, and it is for them to make another."""
+
+
+class Letter(NamedTuple):
+    routing_key: str
+    body: bytes
+    properties: BasicProperties
+
+
+class Line(DeclaringChannel, Protocol):
+    """A channel. Its calls raise `BrokerRefusal`, `Disconnected` or `TimeoutError`."""
+
+    @property
+    def is_open(self) -> bool: ...
+
+    async def confirm(self) -> None: ...
+
+    async def publish(self, exchange: str, letter: Letter) -> bool:
+        """Whether the broker took it."""
+
+    async def get(self, queue: str) -> tuple[int, Letter] | None:
+        """The next message, with its delivery tag."""
+
+    async def ack(self, tag: int) -> None: ...
+
+
+class Driver(Protocol):
+    async def channel(self) -> Line: ...
+
+    def within(self, seconds: float) -> AbstractAsyncContextManager[object]:
+        """Raises `TimeoutError` when they are up."""
+
+    def alone(self) -> AbstractAsyncContextManager[object]:
+        """Holds off the other calls on this connection."""
+
+    async def pause(self, seconds: float) -> None: ...

@@ -1,0 +1,71 @@
+"""From an adapter's arguments to a checked message."""
+
+import secrets
+from datetime import datetime
+from functools import lru_cache
+from typing import NamedTuple
+
+from pika import BasicProperties
+
+from mqdelay._clock import Clock
+from mqdelay._durations import Duration
+from mqdelay._errors import (
+    InvalidArgument,
+)
+from mqdelay._limits import MAX_LABEL_BYTES, check_namespace
+from mqdelay._outgoing import due_time
+from mqdelay.adapters._driver import Letter
+from mqdelay.backends.rabbitmq.forwarder import Forwarder
+from mqdelay.backends.rabbitmq.passing import DELAY_HEADER, MAX_PRIORITY, passing, read_delay
+from mqdelay.backends.rabbitmq.routing import Router
+
+clock = Clock()
+
+
+class Job(NamedTuple):
+    """A checked message."""
+
+    router: Router
+    to: str
+    due_ms: int
+    letter: Letter
+
+    @classmethod
+    def check(
+        cls,
+        forwarder: Forwarder,
+        letter: Letter,
+        delay: Duration | None,
+        at: datetime | None,
+        namespace: str,
+    ) -> "Job":
+        _refuse_steering(letter.properties)
+        due_ms = due_time(delay, at, clock)
+        if not isinstance(letter.routing_key, str) or len(letter.routing_key.encode()) > MAX_LABEL_BYTES:
+            raise InvalidArgument(f"the routing key must be text of at most {MAX_LABEL_BYTES} bytes")
+        try:
+            properties = passing(letter.properties, due_ms)
+            properties.message_id = properties.message_id or secrets.token_hex(16)
+            properties.encode()
+        except Exception as error:  # pika raises many kinds.
+            raise InvalidArgument(f"the message's properties cannot be sent: {error}") from None
+        return cls(_router(namespace), forwarder.to, due_ms, letter._replace(properties=properties))
+
+
+@lru_cache
+def _router(namespace: str) -> Router:
+    return Router(check_namespace(namespace))
+
+
+def _refuse_steering(properties: BasicProperties) -> None:
+    headers = properties.headers or {}
+    if properties.expiration is not None:
+        raise InvalidArgument(
+            "an expiration would cut the delay short: set a message-ttl on the consumers' queues instead"
+        )
+    if (properties.priority or 0) > MAX_PRIORITY:
+        raise InvalidArgument(f"a priority over {MAX_PRIORITY} would hold up other delayed messages")
+    if "BCC" in headers:
+        raise InvalidArgument("a BCC header does not survive the wait: use CC, or publish once for each key")
+    if read_delay(headers.get(DELAY_HEADER)) != 0:
+        raise InvalidArgument("remove the x-delay header, and use delay= or at=")

@@ -1,0 +1,1 @@
+"""Counts, dead letters, retiring a group, and the doctor's checks."""

@@ -1,0 +1,1 @@
+"""`mqdelay bridge`: honouring `x-delay` on a broker that has no plugin."""

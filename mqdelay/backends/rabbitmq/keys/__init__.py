@@ -1,0 +1,1 @@
+"""Key records in RabbitMQ streams."""

@@ -1,0 +1,155 @@
+"""A connection to a SQLite file that is safe to await, to share with other processes, and to fork."""
+
+import asyncio
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+from mqdelay._errors import ConfigurationError, MqdelayError, Unavailable
+from mqdelay.backends.leases.store import Declined
+from mqdelay.backends.sql.database import MissingTable, Mode, Rows, Statement
+
+T = TypeVar("T")
+
+_WATCH_SECONDS = 0.05
+# SQLite's own wait for a lock backs off to 100 ms, and cannot be interrupted.
+_BUSY_SECONDS = 0.001
+_UNUSABLE = {sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM}
+
+
+class Connection:
+    """Does its work on a daemon thread. An executor would refuse work at exit, or hold the exit up."""
+
+    def __init__(self, path: Path) -> None:
+        self.in_use = threading.Lock()
+        self._path = path
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self._closing = threading.Event()
+        self._file: sqlite3.Connection | None = None
+        self._data_version: int | None = None
+        with _registering:
+            _connections.add(self)
+        threading.Thread(target=self._serve, name="mqdelay sqlite", daemon=True).start()
+
+    async def is_alive(self) -> bool:
+        return True
+
+    async def run(self, statements: Sequence[Statement], mode: Mode) -> list[Rows]:
+        now = str(time.time_ns() // 1_000_000)
+
+        def transact(file: sqlite3.Connection) -> list[Rows]:
+            if mode != "read":
+                file.execute(f"PRAGMA synchronous = {'FULL' if mode == 'durable' else 'NORMAL'}")
+            with file:
+                file.execute("BEGIN" if mode == "read" else "BEGIN IMMEDIATE")
+                return [
+                    file.execute(text.replace("@now", now), values).fetchall() for text, values in statements
+                ]
+
+        return await self._on_thread(lambda: self._when_free(transact))
+
+    async def wait_for_change(self) -> None:
+        def watch() -> None:
+            seen = self._data_version
+            while self._data_version == seen and not self._closing.wait(_WATCH_SECONDS):
+                [self._data_version] = self._when_free(
+                    lambda file: file.execute("PRAGMA data_version").fetchone()
+                )
+
+        await self._on_thread(watch)
+
+    async def close(self) -> None:
+        def finish() -> None:
+            with self.in_use:
+                self.close_file()
+
+        self._closing.set()
+        closed = self._on_thread(finish)
+        self._jobs.put(None)
+        await asyncio.shield(closed)
+
+    def close_file(self) -> None:
+        if self._file:
+            with suppress(sqlite3.Error):
+                self._file.close()
+        self._file = self._data_version = None
+
+    def _on_thread(self, job: Callable[[], T]) -> asyncio.Future[T]:
+        outcome: Future[T] = Future()
+        self._jobs.put((job, outcome))
+        return asyncio.wrap_future(outcome)
+
+    def _serve(self) -> None:
+        for job, outcome in iter(self._jobs.get, None):
+            if outcome.set_running_or_notify_cancel():
+                try:
+                    outcome.set_result(job())
+                except Exception as error:
+                    outcome.set_exception(error)
+
+    def _when_free(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        while not self._closing.is_set():
+            try:
+                with self.in_use:
+                    return work(self._file or self._open_file())
+            except sqlite3.Error as error:
+                if _code(error) != sqlite3.SQLITE_BUSY:
+                    raise self._explain(error) from error
+            time.sleep(_BUSY_SECONDS)
+        raise Unavailable("the client was closed")
+
+    def _open_file(self) -> sqlite3.Connection:
+        file = sqlite3.connect(self._path, timeout=0, isolation_level=None, check_same_thread=False)
+        try:
+            file.execute("PRAGMA journal_mode = WAL")
+        except sqlite3.Error:
+            file.close()
+            raise
+        self._file = file
+        return file
+
+    def _explain(self, error: sqlite3.Error) -> MqdelayError:
+        if _code(error) in _UNUSABLE:
+            return ConfigurationError(
+                f"cannot use {self._path}: {error}. Its folder must exist, and both must be writable"
+            )
+        if str(error).startswith("no such table"):
+            return MissingTable(f"{self._path}: {error}")
+        kind = Declined if _code(error) == sqlite3.SQLITE_FULL else Unavailable
+        return kind(f"{self._path}: {error}")
+
+
+def _code(error: sqlite3.Error) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+# A child that inherits an open file believes that it holds its parent's locks, and its writes can be lost.
+_connections: WeakSet[Connection] = WeakSet()
+_registering = threading.Lock()
+
+
+def _close_files_for_fork() -> None:
+    _registering.acquire()
+    for connection in _connections:
+        connection.in_use.acquire()
+        connection.close_file()
+
+
+def _resume_after_fork() -> None:
+    for connection in _connections:
+        connection.in_use.release()
+    _registering.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_close_files_for_fork, after_in_parent=_resume_after_fork, after_in_child=_resume_after_fork
+    )

@@ -1,0 +1,191 @@
+"""One running relay: from the outbox's rows to a client."""
+
+import asyncio
+import contextvars
+import logging
+from contextlib import suppress
+
+from mqdelay._client import Client
+from mqdelay._errors import InvalidArgument, MqdelayError, Refused, Unavailable, Unsupported
+from mqdelay._limits import fit_error
+from mqdelay.backends.background import Backoff, cancel_and_wait, spawn
+from mqdelay.outbox._source import Claim, Failure, Settlement, Source
+
+_log = logging.getLogger("mqdelay")
+
+_PIPELINE_DEPTH = 512
+_LONGEST_SLEEP_MS = 5000
+_LONGEST_WAIT_IN_OUTAGE_MS = 2000
+_LONGEST_WAIT_AFTER_REFUSAL_MS = 30_000
+# In client timeouts. A send is given up well before another relay may take over its row.
+_SEND_WITHIN = 1.25
+_LEASE = 1.5
+
+
+class _Trouble:
+    """Logs an outage as it begins and as it ends."""
+
+    def __init__(self, where: object) -> None:
+        self.ongoing = False
+        self._where = where
+
+    def note(self, error: object) -> None:
+        if not self.ongoing:
+            _log.warning("The relay cannot use %s, so messages wait in the outbox: %s", self._where, error)
+        self.ongoing = True
+
+    def clear(self) -> None:
+        if self.ongoing:
+            _log.info("The relay is no longer held up by %s", self._where)
+        self.ongoing = False
+
+
+class Flow:
+    """Claims rows while there is room, sends each on its own, and settles them as they end."""
+
+    def __init__(self, source: Source, client: Client) -> None:
+        self._source = source
+        self._client = client
+        self._source_trouble = _Trouble(source.address)
+        self._target_trouble = _Trouble(client._address)
+        self._prepared = False
+        self._stopping = False
+        self._wake = asyncio.Event()
+        self._sending: set[asyncio.Task[None]] = set()
+        self._ended: list[Settlement] = []
+        self._pump: asyncio.Task[None] | None = None
+        self._watcher: asyncio.Task[None] | None = None
+
+    @property
+    def healthy(self) -> bool:
+        pumping = self._pump is not None and not self._pump.done()
+        return pumping and not self._source_trouble.ongoing and not self._target_trouble.ongoing
+
+    async def start(self) -> None:
+        try:
+            await self._prepare()
+        except Unavailable as error:
+            self._source_trouble.note(error)
+        # An empty context keeps the caller's trace out of other people's messages.
+        self._pump = contextvars.Context().run(spawn, self._keep_pumping(), "relay")
+        self._watcher = spawn(self._keep_watching(), "relay's watch")
+
+    async def stop(self) -> None:
+        self._stopping = True
+        self._wake.set()
+        try:
+            if self._pump:
+                await asyncio.wait([self._pump])
+            if self._sending:
+                await asyncio.wait(self._sending)
+            await self._settle()
+        except MqdelayError as error:
+            _log.warning("%d rows of the outbox may be sent again: %s", len(self._ended), error)
+        finally:
+            await cancel_and_wait(self._pump, self._watcher, *self._sending)
+            await self._source.close()
+
+    async def _keep_watching(self) -> None:
+        backoff = Backoff()
+        while True:
+            with suppress(MqdelayError):
+                await self._source.watch(self._wake.set)
+            self._wake.set()  # The pump finds out what is wrong, and says so.
+            await backoff.pause()
+
+    async def _keep_pumping(self) -> None:
+        backoff = Backoff()
+        while not self._stopping:
+            self._wake.clear()
+            try:
+                await self._prepare()
+                await self._settle()
+                wait_ms = await self._claim()
+            except MqdelayError as error:
+                self._prepared = False
+                self._source_trouble.note(error)
+                await backoff.pause()
+                continue
+            backoff.reset()
+            self._source_trouble.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(wait_ms, _LONGEST_SLEEP_MS) / 1000):
+                    await self._wake.wait()
+
+    async def _prepare(self) -> None:
+        if not self._prepared:
+            await self._source.prepare()
+            self._prepared = True
+
+    async def _settle(self) -> None:
+        if settlements := list(self._ended):
+            await self._source.settle(settlements)
+            del self._ended[: len(settlements)]
+
+    async def _claim(self) -> int:
+        """Start what can be started, and say how long to sleep."""
+        if not (room := _PIPELINE_DEPTH - len(self._sending)):
+            return _LONGEST_SLEEP_MS
+        wait_ms = await self._source.wait_ms()
+        if wait_ms is None:  # Whatever failed here, another relay has sent.
+            self._target_trouble.clear()
+            return _LONGEST_SLEEP_MS
+        if wait_ms:
+            return wait_ms
+        timeout = self._client._timeout
+        deadline = asyncio.get_running_loop().time() + timeout * _SEND_WITHIN
+        claims = await self._source.claim(room, int(timeout * _LEASE * 1000))
+        superseded = await self._source.superseded(claims)
+        for claim in claims:
+            if claim.seq in superseded and claim.operation.operation == "publish":
+                # Sending it would let a worker start an overdue message just ahead of its cancel.
+                # A cancel is always sent, since the publish after it may be held up.
+                self._ended.append((claim, None))
+            else:
+                task = spawn(self._forward(claim, deadline), "relay's send")
+                self._sending.add(task)
+                task.add_done_callback(self._on_sent)
+        return 0 if claims else 10  # Another relay has just taken them.
+
+    def _on_sent(self, task: asyncio.Task[None]) -> None:
+        self._sending.discard(task)
+        self._wake.set()
+
+    async def _forward(self, claim: Claim, deadline: float) -> None:
+        failure = None
+        try:
+            if asyncio.get_running_loop().time() >= deadline:
+                raise TimeoutError
+            async with asyncio.timeout_at(deadline):
+                await self._send(claim)
+            self._target_trouble.clear()
+        except Exception as error:
+            failure = self._failure(claim, error)
+        self._ended.append((claim, failure))
+
+    async def _send(self, claim: Claim) -> None:
+        client, operation = self._client, claim.operation
+        if operation.operation == "cancel":
+            return await client.cancel(operation.topic, key=operation.key or "")
+        envelope = operation.envelope()
+        try:
+            client._check_supported(envelope)
+            return await client._send(envelope)
+        except (Unsupported, Refused) as error:
+            # It cannot go yet, but the message that it replaces must not run in the meantime.
+            if envelope.key is not None and claim.error != fit_error(str(error)):
+                with suppress(Unsupported):
+                    await client.cancel(envelope.topic, key=envelope.key)
+            raise
+
+    def _failure(self, claim: Claim, error: Exception) -> Failure:
+        text = fit_error("its claim ran out" if isinstance(error, TimeoutError) else str(error))
+        is_outage = isinstance(error, MqdelayError | TimeoutError) and not isinstance(
+            error, Unsupported | Refused | InvalidArgument
+        )
+        if is_outage:
+            self._target_trouble.note(text)
+        elif text != claim.error:
+            _log.error("The outbox keeps %s, and will try it again: %s", claim.operation, text)
+        longest_ms = _LONGEST_WAIT_IN_OUTAGE_MS if is_outage else _LONGEST_WAIT_AFTER_REFUSAL_MS
+        return Failure(text, min(longest_ms, 250 << min(claim.failures, 10)))
