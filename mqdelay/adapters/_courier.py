@@ -53,7 +53,7 @@ class Courier:
         self._driver = driver
         self._declarer = Declarer(driver)
         self._trusted_until = 0.0
-        self._line: Line | None = None
+        self._idle: list[Line] = []
         self._next_sweep: dict[Router, float] = {}
 
     async def deliver(self, job: Job, seconds: float) -> Receipt:
@@ -74,28 +74,23 @@ class Courier:
         route = job.router.route(job.to, clock.wait_until(job.due_ms))
         properties = job.letter.properties
         properties.headers = {**(properties.headers or {}), **route.headers}
-        # A wrong user_id closes its channel, and aiormq may then cost the user their connection.
-        shared, resent = properties.user_id is None, False
         while True:
             try:
                 await self._declare(route.needs)
-                async with self._confirming(shared) as line:
+                async with self._borrow_line() as line:
                     progress.failure = OutcomeUnknown
                     if await line.publish(route.exchange, job.letter):
                         return
                 # A queue refuses messages for a moment while another client is declaring it.
-                progress.failure = OutcomeUnknown if resent else Refused
+                progress.failure = Refused
                 progress.reason = "the broker does not accept it: a policy may have capped a queue's length"
             except Unavailable as error:
                 progress.reason = str(error)
             except BrokerRefusal as refusal:
-                if refusal.code == NOT_FOUND:
-                    self._declarer.declared.clear()
-                elif not shared:
-                    progress.failure = Refused
+                progress.failure, progress.reason = Refused, str(refusal)
+                if refusal.code != NOT_FOUND:
                     raise
-                # It may have been another message's fault: a channel to itself will tell.
-                shared, resent, progress.reason = False, True, str(refusal)
+                self._declarer.declared.clear()
             await self._driver.pause(_RETRY_PAUSE_SECONDS)
 
     async def _declare(self, parts: Sequence[Part]) -> None:
@@ -108,19 +103,18 @@ class Courier:
                 await self._declarer.declare(part for part in parts if part.name not in declared)
 
     @asynccontextmanager
-    async def _confirming(self, shared: bool) -> AsyncIterator[Line]:
-        async with self._driver.alone():
-            line = self._line
-            if not (shared and line and line.is_open):
-                line = await self._driver.channel()
-                await line.confirm()
-                if shared:
-                    self._line = line
+    async def _borrow_line(self) -> AsyncIterator[Line]:
+        """One publish to a channel: aiormq writes to one that the broker has closed, which is fatal."""
+        self._idle = [line for line in self._idle if line.is_open]
+        if self._idle:
+            line = self._idle.pop()
+        else:
+            line = await self._driver.channel()
+            await line.confirm()
         try:
             yield line
         finally:
-            if not shared:
-                await line.release()
+            self._idle.append(line)
 
     async def _sweep_if_due(self, router: Router, seconds: float) -> None:
         """There may be no worker to look after parked messages, and an adapter runs only when called."""

@@ -42,7 +42,7 @@ class Driver(Protocol):
     async def channel(self) -> Line: ...
 
     def within(self, seconds: float) -> AbstractAsyncContextManager[object]:
-        """Raises `TimeoutError` when they are up."""
+        """Waits for this call's turn on the connection. Raises `TimeoutError` when the seconds are up."""
 
     def alone(self) -> AbstractAsyncContextManager[object]:
         """Holds off the other calls on this connection."""

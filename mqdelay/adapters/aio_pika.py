@@ -1,8 +1,8 @@
 """Delayed publishing for a program that uses aio-pika."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from datetime import datetime
 from typing import Any
 
@@ -29,6 +29,8 @@ except ModuleNotFoundError as error:
 
 __all__ = ["publish_later"]
 
+# aiormq queues ten frames. Past that it leaves a channel's close unanswered, which ends the connection.
+_CALLS_AT_ONCE = 8
 _REFUSALS: dict[type, int] = {
     exceptions.ChannelAccessRefused: ACCESS_REFUSED,
     exceptions.ChannelNotFoundEntity: NOT_FOUND,
@@ -73,6 +75,7 @@ class _Driver:
     def __init__(self, connection: AbstractConnection) -> None:
         self._connection = connection
         self._lock = asyncio.Lock()
+        self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
 
     async def channel(self) -> "_Line":
         if self._connection.is_closed:
@@ -80,8 +83,10 @@ class _Driver:
         with _translated():
             return _Line(await self._connection.channel())
 
-    def within(self, seconds: float) -> AbstractAsyncContextManager[object]:
-        return asyncio.timeout(seconds)
+    @asynccontextmanager
+    async def within(self, seconds: float) -> AsyncIterator[None]:
+        async with asyncio.timeout(seconds), self._turns:
+            yield
 
     def alone(self) -> AbstractAsyncContextManager[object]:
         return self._lock

@@ -92,6 +92,7 @@ class _Driver:
 
     async def pause(self, seconds: float) -> None:
         time.sleep(min(seconds, self.time_left()))
+        self.time_left()  # If it is up, end on the last answer rather than begin a try that has none.
 
 
 class _Line:

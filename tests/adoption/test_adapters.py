@@ -163,6 +163,22 @@ async def test_it_mends_what_was_deleted_and_sends_parked_messages_on(theirs, pr
 
 
 @once
+async def test_a_channel_closed_under_many_publishes_spares_the_connection(theirs, program):
+    got = await theirs.listen()
+    await program.publish(b"before", delay="1h")
+    await theirs.channel.exchange_delete("mqdelay.due")
+
+    async def publish_a_few(lane):
+        for n in range(5):
+            await asyncio.sleep(lane % 7 / 2000)
+            await program.publish(b"%d %d" % (lane, n), timeout="1m")
+
+    await asyncio.gather(*map(publish_a_few, range(50)))
+    await eventually(lambda: len(set(got.bodies)) == 250)
+    assert program.is_open
+
+
+@once
 async def test_sweeping_gets_only_what_is_left_of_the_timeout(program, monkeypatch):
     sweeps, allowances = [], []
 
