@@ -64,10 +64,10 @@ async def test_a_delay_past_the_ceiling_is_chained_for_each_group_at_no_cost(sit
 async def test_the_printed_commands_keep_the_backlog_and_can_be_run_again(site, mq, cluster):
     backend, inbox = mq._backend, Inbox("new.group", "new.topic")
 
-    async def run_printed(inboxes, topics):
+    async def run_printed(inboxes, topics, prelude=""):
         with pytest.raises(Unsupported) as missing:
             await backend.set_up(inboxes, topics)
-        await asyncio.to_thread(cluster.shell, str(missing.value).partition("\n\n")[2])
+        await asyncio.to_thread(cluster.shell, prelude + str(missing.value).partition("\n\n")[2])
         await eventually(partial(is_set_up, inboxes, topics))
 
     async def is_set_up(inboxes, topics):
@@ -83,7 +83,14 @@ async def test_the_printed_commands_keep_the_backlog_and_can_be_run_again(site, 
 
     await run_printed([], [inbox.topic])
     await mq.publish_many(Outgoing(inbox.topic, n) for n in range(100))
-    await run_printed([inbox], [])
+    dead_topic = backend._topology.dead_topic(inbox)
+    stop_before_the_last_offset = f"""mqadmin() {{
+        case "$*" in resetOffsetByTime*{dead_topic}*) kill $$ ;; *) command mqadmin "$@" ;; esac
+    }}\n"""
+    with pytest.raises(RuntimeError, match="exited with"):
+        await run_printed([inbox], [], stop_before_the_last_offset)
+    await asyncio.to_thread(cluster.shell, backend.setup_script([inbox], []))
+    await eventually(partial(is_set_up, [inbox], []))
     seen = Recorder(inbox.group, [inbox.topic], act=act)
     await site.run(seen.worker)
     await seen.wait_for(100)

@@ -17,8 +17,7 @@ _PREAMBLE = """\
 expect() {  # mqadmin exits with 0 even when it fails, so check what it says.
   want=$1; shift
   for try in 1 2 3; do said=$("$@"); case $said in *"$want"*) return ;; esac; done
-  echo "Stopped, since this did not say '$want': $*" >&2
-  echo "Run it until it does, since this script may skip it next time. Then run the script again." >&2; exit 1
+  echo "Stopped, since this did not say '$want': $*" >&2; exit 1
 }
 expect "$CLUSTER" mqadmin topicList
 topics=$said
@@ -73,13 +72,19 @@ fi
 
     def _create_inbox(self, inbox: Inbox) -> str:
         # A group with no offset may start at the end of a topic, and skip what has fallen due.
+        # A second run must not rewind it, so a topic marks a first run as unfinished until its last step.
         group, dead = self.group(inbox), self.dead_topic(inbox)
+        unfinished = self._name("unfinished", *inbox)
         return f"""\
 # Group {inbox.group} on topic {inbox.topic}
 expect success mqadmin updateSubGroup -c "$CLUSTER" -g {group} -r {REDELIVERIES}
 if missing {dead}; then
   expect '#offset' mqadmin resetOffsetByTime -g {group} -t {self.topic(inbox.topic)} -s 0
+  expect success mqadmin updateTopic -c "$CLUSTER" -t {unfinished} -r 1 -w 1
   expect success mqadmin updateTopic -c "$CLUSTER" -t {dead} -r 1 -w 1 -a +message.type=DELAY
+fi
+if missing {dead} || ! missing {unfinished}; then
   expect '#offset' mqadmin resetOffsetByTime -g {group} -t {dead} -s 0
+  expect success mqadmin deleteTopic -c "$CLUSTER" -t {unfinished}
 fi
 """
