@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from benchmarks.key_workloads import key_history, late_cancel, mass_cancel
 from benchmarks.stage import Stage
-from benchmarks.workloads import backlog, blocking, burst, killed_worker, steady
+from benchmarks.workloads import backlog, blocking, burst, killed_worker, round_delay, steady
 
 
 class Step(NamedTuple):
@@ -20,6 +20,7 @@ WORKLOADS: dict[str, Callable[[Stage], dict]] = {
     "burst-x10": partial(burst, count=100_000),
     "burst-two-workers": partial(burst, workers=2),
     "burst-keyed": partial(burst, keyed=True),
+    "round-delay": round_delay,
     "steady": steady,
     "steady-x10": partial(steady, count=20_000, rate=2000),
     "blocking": blocking,
@@ -42,8 +43,10 @@ _MEMORY = ["mqdelay-heap", "mqdelay-wheel"]
 PARTS = {
     "targets": [
         Step("burst", [*_RABBITMQ, "pika", "aio-pika", "celery"], runs=3),
-        Step("blocking", ["mqdelay-blocking", "celery"], runs=3),
+        Step("round-delay", [*_RABBITMQ, "pika", "aio-pika"], runs=3),
+        Step("blocking", ["mqdelay-blocking", "celery"], runs=5),
         Step("burst", _PLUGIN, runs=3),
+        Step("round-delay", _PLUGIN, runs=3),
         Step("steady", _PLUGIN, runs=3),
         Step("burst", ["mqdelay-redis", *_REDIS_PEERS], runs=3),
         Step("burst", ["mqdelay-postgres", "procrastinate"], runs=3),
@@ -58,31 +61,24 @@ PARTS = {
     ],
     "backends": [
         Step("steady", [*_RABBITMQ, *_STORES, "mqdelay-redis-expiry", *_MEMORY, "mqdelay-rocketmq"]),
+        Step("steady", ["pika", "celery", *_REDIS_PEERS, "procrastinate"]),
         Step("burst", ["mqdelay-sqlite", *_MEMORY, "mqdelay-rocketmq"]),
         Step("killed-worker", [*_STORES, "mqdelay-redis-expiry"]),
     ],
     "scaling": [
         Step("burst-two-workers", _SERVERS),
         Step("burst-x10", _SERVERS),
-        Step("steady-x10", _RABBITMQ),
+        Step("steady-x10", _SERVERS),
         Step("backlog", [*_STORES, *_MEMORY]),
     ],
-    "extras": [
-        Step("steady", ["pika", "celery", *_REDIS_PEERS, "procrastinate"]),
-        Step("steady-x10", ["mqdelay-redis", "mqdelay-postgres"]),
-        Step("backlog", ["mqdelay-redis-expiry"]),
-    ],
 }
-DEFAULT_PARTS = [part for part in PARTS if part != "extras"]
 
 
 def select(names: list[str], only: list[str] | None, runs: int | None) -> list[Step]:
     """`only` narrows a part, and chooses the contenders of a workload."""
     steps = []
-    for name in names or DEFAULT_PARTS:
-        usual = PARTS.get(name) or [
-            step for part in DEFAULT_PARTS for step in PARTS[part] if step.workload == name
-        ]
+    for name in names or PARTS:
+        usual = PARTS.get(name) or [step for part in PARTS.values() for step in part if step.workload == name]
         if only and name in WORKLOADS:
             steps.append(usual[0]._replace(contenders=only))
         else:

@@ -96,7 +96,9 @@ class Producer:
 
         publish = await confirmed_publisher()
         batches = zip(*[records()] * per_message, strict=False)
-        await for_each(batches, lambda batch: publish("mqdelay.keys", "bench", batch), in_flight=1000)
+        await for_each(
+            batches, lambda batch: publish("mqdelay.keys", "bench", batch, id=batch[0][2]), in_flight=1000
+        )
 
 
 async def serve(contender):

@@ -10,6 +10,7 @@ from benchmarks.results import Results, number
 from benchmarks.roster import CONTENDERS, SERVER_LABELS
 
 _CPU = {"publisher_us": "Publisher, µs", "worker_us": "Worker, µs", "server_us": "Server, µs"}
+_PUBLISHING = {"publish_per_s": "Publishes/s", "publisher_us": "Publisher, µs"}
 _BURST = {"publish_per_s": "Publishes/s", "drain_s": "Drain, s", **_CPU}
 _STEADY = {"p50_ms": "p50, ms", "p99_ms": "p99, ms", **_CPU}
 _BACKLOG = {
@@ -26,8 +27,9 @@ _CANCELS = {"handled": "Ran", "dropped": "Dropped", "cancel_per_s": "Cancels/s",
 # Each region's workloads, with what to call them if it has several, and its columns.
 _TABLES = {
     "burst": ({"burst": ""}, _BURST | {"early": "Early"}),
+    "round-delay": ({"round-delay": ""}, _PUBLISHING | {"server_us": "Server, µs"}),
     "steady": ({"steady": ""}, _STEADY | {"early": "Early"}),
-    "blocking": ({"blocking": ""}, {"publish_per_s": "Publishes/s", "publisher_us": "Publisher, µs"}),
+    "blocking": ({"blocking": ""}, _PUBLISHING),
     "backlog": ({"memory": "", "backlog": ""}, _BACKLOG),
     "killed-worker": (
         {"killed-worker": ""},

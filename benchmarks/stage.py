@@ -91,6 +91,7 @@ class Stage:
             timed, "at", due_ms=start_ms + 500, stop_ms=start_ms + 400, keyed=keyed
         )
         self.wait_for([*spread, *timed[:sent]])
+        self.early = self.duplicates = 0  # Only the timed messages are reported.
         return seconds / max(1, sent)
 
     def instant(self, estimated_seconds: float) -> int:

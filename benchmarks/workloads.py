@@ -33,6 +33,17 @@ def burst(stage: Stage, count: int = 10_000, workers: int = 1, keyed: bool = Fal
     return figures | _cpu_figures(stage, before, cpu, count)
 
 
+def round_delay(stage: Stage) -> dict:
+    """Publishing alone, with a delay that takes one hop."""
+    stage.start()
+    stage.warm_up()
+    stage.publish(stage.numbers(100), "after", delay_ms=HOUR_MS)
+    numbers, before = stage.numbers(stage.scaled(10_000)), stage.cpu_seconds()
+    _, seconds, cpu = stage.publish(numbers, "after", delay_ms=HOUR_MS)
+    stage.expect_none_ran(numbers, "waiting")
+    return {"publish_per_s": len(numbers) / seconds} | _cpu_figures(stage, before, cpu, len(numbers))
+
+
 def steady(stage: Stage, count: int = 2000, rate: int = 200) -> dict:
     stage.start()
     stage.warm_up()
@@ -49,7 +60,7 @@ def blocking(stage: Stage) -> dict:
     """Celery's delays start at 1 s."""
     stage.start()
     stage.publish_and_wait(stage.numbers(20), "after", delay_ms=1000, in_flight=1)
-    numbers = stage.numbers(stage.scaled(500))
+    numbers = stage.numbers(stage.scaled(1000))
     _, seconds, cpu = stage.publish(numbers, "after", delay_ms=1000, in_flight=1)
     stage.wait_for(numbers)
     return {"publish_per_s": len(numbers) / seconds, "publisher_us": cpu / len(numbers) * 1e6}

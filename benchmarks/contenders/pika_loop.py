@@ -22,7 +22,7 @@ async def open_channel():
 
 
 async def confirmed_publisher():
-    """Returns `publish(exchange, routing_key, body, headers)`, which gives a future."""
+    """Returns `publish(exchange, routing_key, body, headers, id)`, which gives a future."""
     channel, loop = await open_channel(), asyncio.get_running_loop()
     unconfirmed, last_tag = {}, 0
 
@@ -34,9 +34,9 @@ async def confirmed_publisher():
             else:
                 unconfirmed.pop(tag).set_exception(RuntimeError("the broker refused a message"))
 
-    def publish(exchange, routing_key, body, headers=None):
+    def publish(exchange, routing_key, body, headers=None, id=None):
         nonlocal last_tag
-        properties = pika.BasicProperties("application/json", headers=headers, delivery_mode=2)
+        properties = pika.BasicProperties("application/json", headers=headers, delivery_mode=2, message_id=id)
         channel.basic_publish(exchange, routing_key, json.dumps(body), properties)
         last_tag += 1
         unconfirmed[last_tag] = confirmed = loop.create_future()
