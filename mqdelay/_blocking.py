@@ -16,7 +16,7 @@ from mqdelay._durations import Duration
 from mqdelay._errors import ConfigurationError
 from mqdelay._limits import HeaderValue
 from mqdelay._loop_thread import LoopThread, submit
-from mqdelay._outgoing import Outgoing, Receipt, receipt_for
+from mqdelay._outgoing import Outgoing, Receipt, as_batch, receipt_for
 from mqdelay._topic import Topic
 from mqdelay.backends.seam import Envelope
 from mqdelay.hooks import Hook
@@ -52,7 +52,7 @@ class BlockingCalls(ABC):
 
     def publish_many(self, messages: Iterable[Outgoing[Any]]) -> list[Receipt]:
         """See `Client.publish_many`."""
-        batch = list(messages)  # Here, because a generator may block, or read this thread's database.
+        batch = list(as_batch(messages))  # Here, since a generator may block, or read this thread's database.
         return self._call(lambda mq: mq.publish_many(batch))
 
     def cancel(self, topic: Topic[Any] | str, *, key: str) -> None:
@@ -123,10 +123,10 @@ class BlockingClient(BlockingCalls):
     def close(self) -> None:
         """Disconnect and end the background thread. A later call connects again."""
         with self._lock:
-            if self._thread:
-                self._disconnect()
-                self._thread.join()
+            if thread := self._thread:
                 self._client, self._thread = self._new_client(), None
+                self._disconnect()
+                thread.join()
 
     def _reset(self) -> None:
         self._lock = threading.Lock()

@@ -191,6 +191,8 @@ class Client:
                 try:
                     await in_flight.popleft()
                     outcomes.append(receipt_for(envelope))
+                except ConfigurationError as error:  # Raised, it would hide what became of the others.
+                    outcomes.append(NotSent(envelope.id, outage := str(error)))
                 except PublishError as error:
                     outcomes.append(error)
                     if not isinstance(error, Refused):

@@ -3,9 +3,10 @@
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 T = TypeVar("T")
 
@@ -23,6 +24,7 @@ class LoopThread:
     """An event loop on a thread of its own."""
 
     def __init__(self) -> None:
+        self._calls: WeakSet[asyncio.Future[Any]] = WeakSet()
         started: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=(started,), name="mqdelay loop", daemon=True)
         self._thread.start()
@@ -34,15 +36,16 @@ class LoopThread:
 
         def begin() -> None:
             try:
-                asyncio.ensure_future(call()).add_done_callback(ended.put)
+                running = asyncio.ensure_future(call())
             except BaseException as error:
                 ended.put(error)
+            else:
+                running.add_done_callback(ended.put)
+                self._calls.add(running)
 
         def wait() -> T:
             if isinstance(outcome := ended.get(), BaseException):
                 raise outcome
-            if outcome.cancelled():
-                raise CancelledError  # Not asyncio's, which `except Exception` would miss.
             return outcome.result()
 
         self.loop.call_soon_threadsafe(begin)
@@ -63,6 +66,8 @@ class LoopThread:
             self._stopping = asyncio.Event()
             started.set_result(None)
             await self._stopping.wait()
+            if self._calls:  # Cancelling them would leave their callers with no outcome.
+                await asyncio.wait(self._calls)
 
         run_async(idle())
 

@@ -54,12 +54,18 @@ def seal(message: Outgoing[T], clock: Clock) -> Envelope:
     )
 
 
+def as_batch(messages: Iterable[Outgoing[Any]]) -> Iterable[Outgoing[Any]]:
+    if isinstance(messages, Outgoing):
+        raise InvalidArgument("publish_many takes a list of Outgoing objects, even of one")
+    return messages
+
+
 def seal_all(
     messages: Iterable[Outgoing[Any]], seal_one: Callable[[Outgoing[Any]], Envelope]
 ) -> list[Envelope]:
     """An error says which message it is about."""
     envelopes = []
-    for index, message in enumerate(messages):
+    for index, message in enumerate(as_batch(messages)):
         try:
             if not isinstance(message, Outgoing):
                 raise InvalidArgument(f"expected an Outgoing, not a {type(message).__name__}")

@@ -54,6 +54,7 @@ class Courier:
         self._declarer = Declarer(driver)
         self._trusted_until = 0.0
         self._idle: list[Line] = []
+        self._spoiled: list[Line] = []
         self._next_sweep: dict[Router, float] = {}
 
     async def deliver(self, job: Job, seconds: float) -> Receipt:
@@ -105,16 +106,20 @@ class Courier:
     @asynccontextmanager
     async def _borrow_line(self) -> AsyncIterator[Line]:
         """One publish to a channel: aiormq writes to one that the broker has closed, which is fatal."""
+        while self._spoiled:
+            await self._spoiled.pop().release()
         self._idle = [line for line in self._idle if line.is_open]
-        if self._idle:
-            line = self._idle.pop()
-        else:
-            line = await self._driver.channel()
-            await line.confirm()
+        is_new = not self._idle
+        line = await self._driver.channel() if is_new else self._idle.pop()
         try:
+            if is_new:
+                await line.confirm()
             yield line
-        finally:
-            self._idle.append(line)
+        except BaseException:
+            # A late answer would pass for the next publish's. This call has no time left to close it.
+            self._spoiled.append(line)
+            raise
+        self._idle.append(line)
 
     async def _sweep_if_due(self, router: Router, seconds: float) -> None:
         """There may be no worker to look after parked messages, and an adapter runs only when called."""

@@ -140,11 +140,6 @@ class _ThreadSafeLine(_Line):
         super().__init__(channel)
         self._driver = driver
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._abandoned = False
-
-    @property
-    def is_open(self) -> bool:
-        return super().is_open and not self._abandoned
 
     def _call(self, method: str, **arguments: Any) -> Any:
         return super()._call(method, **arguments, timeout=self._driver.time_left())
@@ -160,16 +155,13 @@ class _ThreadSafeLine(_Line):
     async def publish(self, exchange: str, letter: Letter) -> bool:
         with _translated():
             seconds = self._driver.time_left()
-            self._abandoned = True  # Until it is answered: a late confirm must not pass for the next one's.
             self._channel.basic_publish(exchange, *letter)
             try:
                 answer = self._answers.get(timeout=seconds)
             except queue.Empty:
-                await self.release()
                 raise TimeoutError from None
             if isinstance(answer, BaseException):
                 raise answer
-        self._abandoned = False
         return isinstance(answer.method, Basic.Ack)
 
     async def release(self) -> None:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from mqdelay._errors import NotSent, PublishError
 
+_CLOSED = "the client was closed"
+
 
 @dataclass(slots=True, eq=False)
 class Ticket:
@@ -35,23 +37,29 @@ class Deadlines:
         self._explain = explain
         self._tickets: deque[Ticket] = deque()
         self._timer: asyncio.TimerHandle | None = None
+        self._closed = False
 
     def issue(self, id: str) -> Ticket:
         loop = asyncio.get_running_loop()
         while self._tickets and self._tickets[0].future.done():
             self._tickets.popleft()
         ticket = Ticket(id, loop.create_future(), loop.time() + self._timeout)
+        if self._closed:
+            ticket.fail(_CLOSED)
+            return ticket
         self._tickets.append(ticket)
         if self._timer is None:
             self._timer = loop.call_at(ticket.expires, self._expire)
         return ticket
 
-    def fail_all(self, reason: str) -> None:
+    def close(self) -> None:
+        """Fail every ticket, those still to come included."""
+        self._closed = True
         if self._timer:
             self._timer.cancel()
             self._timer = None
         while self._tickets:
-            self._tickets.popleft().fail(reason)
+            self._tickets.popleft().fail(_CLOSED)
 
     def _expire(self) -> None:
         loop = asyncio.get_running_loop()

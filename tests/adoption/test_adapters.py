@@ -179,6 +179,22 @@ async def test_a_channel_closed_under_many_publishes_spares_the_connection(their
 
 
 @once
+@pytest.mark.parametrize("name", ["aio-pika", "pika"])
+async def test_a_late_answer_is_not_taken_for_the_next_publishs(site, theirs, name):
+    await theirs.exchange()
+    proxy, program = site.enter_context(Proxy(site.url)), PROGRAMS[name]()
+    await program.open(site, proxy.url)
+    await program.publish(b"before", delay="1h")
+    proxy.stall()
+    with pytest.raises(OutcomeUnknown):
+        await program.publish(b"forged", {"user_id": "someone"}, delay="1h", timeout="500ms")
+
+    asyncio.get_running_loop().call_later(0.2, proxy.heal)
+    assert await program.publish(b"honest", delay="1h", timeout="1m")
+    assert program.is_open
+
+
+@once
 async def test_sweeping_gets_only_what_is_left_of_the_timeout(program, monkeypatch):
     sweeps, allowances = [], []
 

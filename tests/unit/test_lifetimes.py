@@ -7,11 +7,16 @@ import subprocess
 import sys
 import textwrap
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
-from mqdelay import BlockingClient, Client, Outgoing, Unavailable
+import pytest
+
+from mqdelay import BlockingClient, Client, NotSent, Outgoing, PublishManyError, Unavailable
+from mqdelay._loop_thread import LoopThread
 from mqdelay.backends.memory.backend import MemoryKeys
 from mqdelay.backends.memory.subscription import MemoryDelivery
 from mqdelay.backends.seam import Inbox
+from mqdelay.hooks import Hook
 from tests.support import Recorder, eventually
 
 
@@ -24,6 +29,45 @@ def test_a_dropped_blocking_client_ends_its_thread():
     gc.collect()
     thread.join(60)
     assert not thread.is_alive()
+
+
+@pytest.mark.parametrize("hooks", [[], [Hook()]])
+async def test_a_batch_that_a_close_cuts_short_gives_each_outcome(tmp_path, hooks):
+    url = f"sqlite:///{tmp_path}/messages.db"
+    mq = Client(url, hooks=hooks)
+    batch = asyncio.create_task(mq.publish_many(Outgoing("order", n, key=str(n)) for n in range(600)))
+    await asyncio.sleep(0)
+    await mq.close()
+    with pytest.raises(PublishManyError, match="closed") as failure:
+        await batch
+    assert [type(outcome) for outcome in failure.value.outcomes] == [NotSent] * 600
+
+
+def test_closing_a_blocking_client_lets_its_calls_end():
+    mq, began = BlockingClient("memory://"), threading.Event()
+
+    async def slow_call(client):
+        began.set()
+        await asyncio.sleep(0.3)
+        return "ended"
+
+    with ThreadPoolExecutor(1) as thread:
+        call = thread.submit(mq._call, slow_call)
+        began.wait()
+        mq.close()
+        assert call.result() == "ended"
+
+
+def test_a_blocking_client_works_after_an_interrupted_close(monkeypatch):
+    def interrupt(thread):
+        raise KeyboardInterrupt
+
+    with BlockingClient(f"memory://?namespace=t{secrets.token_hex(4)}") as mq:
+        mq.publish("order", 1)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(LoopThread, "join", interrupt)
+            mq.close()
+        assert mq.publish("order", 2, id="again").id == "again"
 
 
 def test_a_program_can_end_while_a_plain_handler_uses_the_client():

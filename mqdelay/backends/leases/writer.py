@@ -50,7 +50,7 @@ class Writer:
             raise Unavailable(f"the cancel was not confirmed: {error.reason}") from None
 
     async def close(self) -> None:
-        self._deadlines.fail_all("the client was closed")
+        self._deadlines.close()
         await cancel_and_wait(self._task)
 
     def _submit(self, write: _Write) -> asyncio.Future[None]:

@@ -72,14 +72,14 @@ class Publisher:
         route = route_for(wait_ms)
         ticket = self._deadlines.issue(str(properties.message_id))
         parcel = _Parcel(ticket, routing_key, body, properties, due_ms, route_for, wait_ms, route)
-        if self._has_room() and self._link.has(route.needs):
+        if self._has_room() and self._link.has(route.needs) and not ticket.future.done():
             self._send(parcel)
         else:
             self._enqueue(parcel)
         return ticket.future
 
     async def close(self) -> None:
-        self._deadlines.fail_all("the client was closed")
+        self._deadlines.close()
         if self._watchdog:
             self._watchdog.cancel()
         await cancel_and_wait(self._pump)

@@ -43,7 +43,7 @@ class Publisher:
         return ticket.future
 
     async def close(self) -> None:
-        self._deadlines.fail_all("the client was closed")
+        self._deadlines.close()
         await cancel_and_wait(*self._tasks)
 
     async def _store(self, ticket: Ticket, envelope: Envelope, group: str | None) -> None:

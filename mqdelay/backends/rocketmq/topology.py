@@ -47,8 +47,8 @@ class Topology:
 
     def removal_commands(self, inbox: Inbox) -> str:
         return f"""{_ENVIRONMENT}\
-mqadmin deleteSubGroup -c "$CLUSTER" -g {self.group(inbox)} -r true
 mqadmin deleteTopic -c "$CLUSTER" -t {self.dead_topic(inbox)}
+mqadmin deleteSubGroup -c "$CLUSTER" -g {self.group(inbox)} -r true
 """
 
     def advice(self, inboxes: Sequence[Inbox], topics: Sequence[str] = ()) -> str:
