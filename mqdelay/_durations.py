@@ -34,6 +34,7 @@ _ISO = re.compile(
     rf"(?:T(?=.)(?:(?P<h>{_NUMBER})H)?(?:(?P<m>{_NUMBER})M)?(?:(?P<s>{_NUMBER})S)?)?",
     re.IGNORECASE | re.ASCII,
 )
+_NEGATIVE = "a duration cannot be negative: for a time that may have passed, use at="
 _EXAMPLES = "write it as '30m', '1h30m', '1.5s', '90 days' or 'PT30M', or pass a timedelta"
 
 
@@ -43,7 +44,7 @@ def to_ms(duration: Duration) -> int:
         ms = _parse(duration)
     elif isinstance(duration, timedelta):
         if duration < timedelta(0):
-            raise InvalidArgument("a duration cannot be negative: for a time that may have passed, use at=")
+            raise InvalidArgument(_NEGATIVE)
         whole_ms, rest = divmod(duration, timedelta(milliseconds=1))
         ms = whole_ms + bool(rest)
     elif isinstance(duration, int | float):
@@ -81,6 +82,8 @@ def _parse(written: str) -> int:
         terms = [(count, unit) for unit, count in iso.groupdict().items() if count]
     elif _TERMS.fullmatch(text):
         terms = _TERM.findall(text)
+    elif text.startswith("-"):
+        raise InvalidArgument(_NEGATIVE)
     elif re.fullmatch(_NUMBER, text):
         raise InvalidArgument(f"{written!r} has no unit: write '{text}s', '{text}ms' or '{text}m'")
     else:

@@ -48,6 +48,8 @@ def check_namespace(name: str) -> str:
 
 def check_label(kind: str, text: str) -> str:
     """Check an id, a key or a header's name."""
+    if text is None:
+        raise InvalidArgument(f"{kind} must be text, not None")
     if not isinstance(text, str):
         raise InvalidArgument(f"{kind} must be text, not {type(text).__name__}: wrap it in str()")
     if not 0 < _size(kind, text) <= MAX_LABEL_BYTES:

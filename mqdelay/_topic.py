@@ -61,7 +61,7 @@ class Topic(Generic[T]):
     def _serialize(self, body: T) -> bytes:
         if self.type not in (bytes, Any):
             return self._adapter.dump_json(
-                self._adapter.validate_python(body), by_alias=True, round_trip=True
+                self._adapter.validate_python(body), by_alias=True, round_trip=True, warnings=False
             )
         if isinstance(body, bytes | bytearray | memoryview):
             return bytes(body)
@@ -77,7 +77,10 @@ class Topic(Generic[T]):
                 for fault in error.errors()[:5]
             )
         elif self.type is Any:
-            reason = f"it is not JSON ({error}). For other data, use Topic({self.name!r}, bytes)"
+            reason = (
+                f"it is not JSON, which has no NaN or infinity either ({error}). "
+                f"For other data, use Topic({self.name!r}, bytes)"
+            )
         else:
             reason = str(error)
         return InvalidArgument(f"the body does not fit topic {self.name!r}: {reason}")

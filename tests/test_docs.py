@@ -53,9 +53,7 @@ async def test_python_blocks_run(page, site, monkeypatch):
 async def test_the_tutorials_commands_run(site):
     tutorial = ROOT / "docs/tutorial.md"
     (site.folder / "app.py").write_text(blocks(tutorial, "python")[0])
-    run, publish = (
-        [sys.executable, "-m", *shlex.split(line)] for line in blocks(tutorial, "sh")[1].splitlines()
-    )
+    run, publish = ([sys.executable, "-m", *shlex.split(line)] for line in blocks(tutorial, "sh")[1:3])
     where = {"cwd": site.folder, "env": os.environ | {"MQDELAY_URL": site.url}}
     output = site.folder / "output"
     with output.open("w") as stdout, subprocess.Popen(run, stdout=stdout, **where) as worker:

@@ -20,7 +20,7 @@ async def examine(client: Client, scope: Scope) -> list[Finding]:
         findings += await admin.diagnose()
         findings += _judge(await scope.stats(admin), scope)
     except MqdelayError as error:
-        fix = "Check that the server is up, and the URL's host, port, user and password"
+        fix = "Check the URL, its password if it has one, and that any server that it names is up"
         return [*findings, Finding("fault", f"Cannot examine {client._address}: {error}", fix)]
     return [*findings, await send_canary(client)]
 

@@ -37,15 +37,24 @@ class Scope:
         """A name that matches nothing is an error, so that a slip is not taken for "no dead letters"."""
         listed = await admin.inboxes(self.named)
         found = [inbox for inbox in listed if inbox in self]
-        others = [f"{inbox.group} on {inbox.topic}" for inbox in listed[:_MOST_SUGGESTIONS]]
-        if found or (self.group is None and self._topics is None):
-            return found
-        who = f"group {self.group!r} is not" if self.group else "no group is"
-        what = " or ".join(map(repr, self._topics)) if self._topics else "any topic"
-        raise InvalidArgument(
-            f"{who} subscribed to {what}" + (f"; try {', '.join(others)}" if others else "")
-        )
+        if not found and self._narrows:
+            raise InvalidArgument(self._no_match(listed))
+        return found
 
     async def stats(self, admin: Admin) -> Stats:
         stats = await admin.stats(self.named)
-        return replace(stats, groups=stats.groups and [group for group in stats.groups if group in self])
+        if stats.groups is None:
+            return stats
+        found = [group for group in stats.groups if group in self]
+        note = self._no_match(stats.groups) if not found and self._narrows else stats.note
+        return replace(stats, groups=found, note=note)
+
+    @property
+    def _narrows(self) -> bool:
+        return self.group is not None or self._topics is not None
+
+    def _no_match(self, others: Sequence[Inbox | GroupStats]) -> str:
+        who = f"group {self.group!r} is not" if self.group else "no group is"
+        what = " or ".join(map(repr, self._topics)) if self._topics else "any topic"
+        known = ", ".join(f"{other.group} on {other.topic}" for other in others[:_MOST_SUGGESTIONS])
+        return f"{who} subscribed to {what}" + (f"; try {known}" if known else "")

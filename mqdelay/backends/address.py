@@ -18,7 +18,9 @@ class Address:
 
     def __init__(self, url: str) -> None:
         if not isinstance(url, str) or "://" not in url:
-            raise ConfigurationError(_MALFORMED)
+            raise ConfigurationError(
+                "the URL must begin with a scheme, as in amqp://host or sqlite:///file.db"
+            )
         try:
             parts = urlsplit(url.strip(), allow_fragments=False)
             credentials, _, hosts = parts.netloc.rpartition("@")

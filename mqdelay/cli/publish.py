@@ -56,6 +56,8 @@ def cancel(
 
     async def send() -> None:
         try:
+            if client._address.scheme == "sqlite":  # A mistyped path would get a new file, and succeed.
+                await client._use().admin.inboxes()
             await client.cancel(topic, key=key)
         finally:
             await client.close()

@@ -191,7 +191,7 @@ class _SQLiteSource(Source):
 
 def open_source(url: str, timeout: float) -> Source:
     """Checks the URL, and does no I/O."""
-    if "://" not in url:
+    if not isinstance(url, str) or "://" not in url:
         raise ConfigurationError("an outbox is at a URL, such as sqlite:///shop.db or postgresql://host/shop")
     address = Address(url)
     if address.scheme not in ("postgres", "postgresql", "sqlite"):

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 _NO_TRANSACTION = (
     "the connection is in autocommit mode with no transaction open, so a failure of your own work could "
-    "not take this back: open one, as with connection.transaction() or Django's transaction.atomic()"
+    "not take this back: open one, as with BEGIN or Django's transaction.atomic()"
 )
 
 

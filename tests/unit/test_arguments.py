@@ -50,7 +50,7 @@ def nested(depth):
         ({"headers": dict.fromkeys(map(str, range(65)), 1)}, "limit of 64"),
         ({"body": "x" * 2**20}, "publish a reference"),
         ({"body": object()}, "not JSON"),
-        ({"body": float("nan")}, "not JSON"),
+        ({"body": float("nan")}, "no NaN"),
         ({"body": nested(5000)}, "not JSON"),
         ({"body": b"\xff"}, r"Topic\('order', bytes\)"),
         ({"topic": Topic("order", bytes), "body": "text"}, "takes bytes"),
@@ -67,6 +67,14 @@ async def test_a_bad_message_is_refused_and_its_batch_sends_nothing(arguments, c
         with pytest.raises(InvalidArgument, match=r"messages\[1\]"):
             await mq.publish_many([Outgoing("order", 1), Outgoing(**bad)])
         assert await mq.advance("999d") == []
+
+
+def test_a_lone_message_for_a_batch_and_a_missing_key_are_named():
+    with BlockingClient("memory://") as mq:
+        with pytest.raises(InvalidArgument, match="takes a list"):
+            mq.publish_many(Outgoing("order", 1))
+        with pytest.raises(InvalidArgument, match=r"key must be text, not None$"):
+            mq.cancel("order", key=None)
 
 
 def test_a_model_with_aliases_reads_back():
@@ -91,7 +99,7 @@ async def test_a_time_across_a_daylight_saving_change_is_the_right_instant(monke
 @pytest.mark.parametrize(
     ("url", "cause"),
     [
-        ("localhost", "should look like"),
+        ("localhost", "begin with a scheme"),
         ("kafka://u:s3cret@localhost", "no backend serves kafka"),
         ("amqp://u:s3cret@localhost?heartbeet=5", "no option 'heartbeet'.*heartbeat"),
         ("amqp://u:s3cret@localhost?heartbeat=often", "not valid"),

@@ -27,6 +27,7 @@ def mqdelay(*arguments, stdin=b"", url=""):
         (["publish", "order", "{}", "--at", "01/02/2030"], "write it as"),
         (["publish", "order", "{}", "--url", "memory://"], "inside one process"),
         (["stats", "--url", "sqlite:///mistyped.db"], "there is no file"),
+        (["cancel", "order", "--key", "7", "--url", "sqlite:///mistyped.db"], "there is no file"),
         (["run", "app"], "app:worker"),
         (["run", "nowhere\x1b[31m:worker"], "no module"),
         (["run", "tests/apps/journal.py:wrker"], "try tests.apps.journal:worker"),
@@ -36,6 +37,13 @@ def test_a_mistake_gets_one_line_that_names_it(arguments, cause):
     result = mqdelay(*arguments)
     [line] = result.stderr.decode().splitlines()
     assert result.returncode and cause in line and line.isprintable()
+
+
+@pytest.mark.targets("sqlite")
+async def test_stats_says_so_if_a_name_matches_nothing(site):
+    await site.record()
+    screen = b" ".join(mqdelay("stats", "order", url=site.url).stdout.split())
+    assert b"group 'order' is not subscribed to any topic; try a on order" in screen
 
 
 @pytest.mark.targets("rabbitmq-4.3")

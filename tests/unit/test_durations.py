@@ -52,7 +52,7 @@ def test_durations_as_people_write_them(written, ms):
         ("1,5s", "not a duration"),
         ("1h30", "not a duration"),
         ("00:30", "not a duration"),
-        ("-5s", "not a duration"),
+        ("-5s", "cannot be negative"),
         ("", "not a duration"),
         ("PT", "not a duration"),
         (None, "not a duration"),

@@ -22,7 +22,7 @@ T = TypeVar("T")
 _WATCH_SECONDS = 0.05
 # SQLite's own wait for a lock backs off to 100 ms, and cannot be interrupted.
 _BUSY_SECONDS = 0.001
-_UNUSABLE = {sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM}
+_UNUSABLE = {sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM}
 
 
 class Connection:
@@ -117,6 +117,8 @@ class Connection:
         return file
 
     def _explain(self, error: sqlite3.Error) -> MqdelayError:
+        if _code(error) == sqlite3.SQLITE_NOTADB:
+            return ConfigurationError(f"cannot use {self._path}: {error}")
         if _code(error) in _UNUSABLE:
             return ConfigurationError(
                 f"cannot use {self._path}: {error}. Its folder must exist, and both must be writable"
