@@ -60,7 +60,7 @@ async def test_a_delay_past_the_ceiling_is_chained_for_each_group_at_no_cost(sit
         assert {(m.id, m.due_at, m.attempt) for m in seen.messages} >= {(r.id, r.due_at, 1) for r in receipts}
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(900)  # It starts mqadmin, and so a JVM, 15 times.
 async def test_the_printed_commands_keep_the_backlog_and_can_be_run_again(site, mq, cluster):
     backend, inbox = mq._backend, Inbox("new.group", "new.topic")
 
