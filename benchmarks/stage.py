@@ -13,6 +13,7 @@ from benchmarks.roster import Contender
 
 PATIENCE_SECONDS = 45
 SHORTEST_LEAD_SECONDS = 3
+IDLE_CORES = 0.1
 
 
 class Overran(Exception):
@@ -129,6 +130,16 @@ class Stage:
     def cpu_seconds(self) -> dict[str, float]:
         workers = {"worker": sum(worker.cpu_seconds() for worker in self.workers)}
         return workers | ({"server": self.server_cpu()} if self.server_cpu else {})
+
+    def let_server_settle(self) -> float:
+        """Wait out the housekeeping that follows a fill, such as a log's rewrite. Returns how long."""
+        began = time.monotonic()
+        while self.server_cpu and time.monotonic() - began < PATIENCE_SECONDS:
+            before = self.server_cpu()
+            time.sleep(1)
+            if self.server_cpu() - before < IDLE_CORES:
+                break
+        return time.monotonic() - began
 
     def _spawn(self, role: str, command: str) -> Process:
         self._processes += 1

@@ -76,6 +76,7 @@ def backlog(stage: Stage, workers: int = 1) -> dict:
     tenth = len(waiting) // 10
     for name, numbers in (("tenth", waiting[:tenth]), ("full", waiting[tenth:])):
         _, _, cpu = stage.publish(numbers, "after", delay_ms=HOUR_MS, in_flight=512)
+        figures[f"{name}_settle_s"] = stage.let_server_settle()
         lateness = _probe(stage)
         figures[f"{name}_publisher_us"] = cpu / len(numbers) * 1e6
         figures[f"{name}_p50_ms"] = percentile(lateness, 0.5)
