@@ -5,9 +5,7 @@ from typing import NamedTuple, Protocol
 
 from pika import BasicProperties
 
-from mqdelay._errors import (
-    MqdelayError,
-)
+from mqdelay._errors import MqdelayError
 from mqdelay.backends.rabbitmq.declaring import DeclaringChannel
 
 

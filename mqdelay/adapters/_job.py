@@ -9,9 +9,7 @@ from pika import BasicProperties
 
 from mqdelay._clock import Clock
 from mqdelay._durations import Duration
-from mqdelay._errors import (
-    InvalidArgument,
-)
+from mqdelay._errors import InvalidArgument
 from mqdelay._limits import MAX_LABEL_BYTES, check_namespace
 from mqdelay._outgoing import due_time
 from mqdelay.adapters._driver import Letter

@@ -46,7 +46,7 @@ class Stats:
     unreadable: int | None = 0
     """RabbitMQ: set aside outside any group's dead letters."""
     note: str | None = None
-    """How to learn what is unknown."""
+    """How to learn what is unknown, or why no group is shown."""
 
 
 @dataclass(frozen=True, slots=True)

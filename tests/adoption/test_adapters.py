@@ -76,6 +76,16 @@ async def program(request, site, theirs):
     return program
 
 
+async def stalled_program(site, theirs, name):
+    """One that has published once, through a proxy that now passes nothing on."""
+    await theirs.exchange()
+    proxy, program = site.enter_context(Proxy(site.url)), PROGRAMS[name]()
+    await program.open(site, proxy.url)
+    await program.publish(b"before", delay="1h")
+    proxy.stall()
+    return proxy, program
+
+
 @everywhere
 async def test_the_message_arrives_on_time_and_intact(theirs, program):
     got, copied = await theirs.listen(key="eu.*"), await theirs.listen(key="audit", name="audit")
@@ -181,11 +191,7 @@ async def test_a_channel_closed_under_many_publishes_spares_the_connection(their
 @once
 @pytest.mark.parametrize("name", ["aio-pika", "pika"])
 async def test_a_late_answer_is_not_taken_for_the_next_publishs(site, theirs, name):
-    await theirs.exchange()
-    proxy, program = site.enter_context(Proxy(site.url)), PROGRAMS[name]()
-    await program.open(site, proxy.url)
-    await program.publish(b"before", delay="1h")
-    proxy.stall()
+    proxy, program = await stalled_program(site, theirs, name)
     with pytest.raises(OutcomeUnknown):
         await program.publish(b"forged", {"user_id": "someone"}, delay="1h", timeout="500ms")
 
@@ -241,11 +247,7 @@ async def test_what_would_spoil_the_delay_is_refused(program):
 @once
 @pytest.mark.parametrize("name", PROGRAMS)
 async def test_a_lost_connection_is_an_error_that_says_what_is_known(site, theirs, name):
-    await theirs.exchange()
-    proxy, program = site.enter_context(Proxy(site.url)), PROGRAMS[name]()
-    await program.open(site, proxy.url)
-    await program.publish(b"before", delay="1h")
-    proxy.stall()
+    proxy, program = await stalled_program(site, theirs, name)
     if name == "blocking-pika":  # It has no deadlines.
         asyncio.get_running_loop().call_later(0.5, proxy.refuse)
     with pytest.raises(OutcomeUnknown):
