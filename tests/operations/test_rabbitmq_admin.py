@@ -40,20 +40,46 @@ async def test_without_the_management_api_names_are_enough(site, mq, admin_at):
     assert (await admin.stats(worker)).groups == []
 
 
-@ladders
-async def test_thousands_keep_their_order_and_are_all_there_straight_after_a_listing(mq, admin):
+async def bury(mq, count):
     await declare(mq)
-    ids = [f"{n:04}" for n in range(2500)]
+    ids = [f"{n:04}" for n in range(count)]
     letters = [Envelope(id, "order", b"1", 1, "", {}, error="no") for id in ids]
     await asyncio.gather(*(mq._backend.send(letter, "dead.a:order") for letter in letters))
+    return ids
+
+
+async def listed(admin, limit=None):
+    return [letter.id for letter in await admin.dead_letters(limit=limit)]
+
+
+@ladders
+async def test_thousands_keep_their_order_and_are_all_there_straight_after_a_listing(mq, admin):
+    ids = await bury(mq, 2500)
 
     for limit in [5, None, 5, 300, None]:
-        assert [letter.id for letter in await admin.dead_letters(limit=limit)] == ids[:limit]
+        assert await listed(admin, limit) == ids[:limit]
     assert await admin.drop(id=ids[:2200:2]) == Tally(1100)
     assert await admin.replay(limit=100) == Tally(100)
-    assert [letter.id for letter in await admin.dead_letters(limit=None)] == ids[201:2200:2] + ids[2200:]
+    assert await listed(admin) == ids[201:2200:2] + ids[2200:]
     assert await admin.drop() == Tally(1300)
     assert [(group.ready, group.dead) for group in (await admin.stats()).groups] == [(100, 0)]
+
+
+@ladders
+async def test_letters_keep_their_order_on_a_slow_disk(server, mq, admin):
+    ids = await bury(mq, 1400)
+    with server.slow_disk():
+        assert await admin.drop(id=ids[1300::2]) == Tally(50)
+    assert await listed(admin) == ids[:1300] + ids[1301::2]
+
+
+@ladders
+async def test_a_busy_queue_is_not_taken_for_empty(site, server, mq, admin):
+    ids = await bury(mq, 3)
+    with server.busy_queue(vhost(site), "mqdelay.dead.a:order"):
+        for _ in range(3):
+            assert [group.dead for group in (await admin.stats("a", "order")).groups] == [3]
+        assert await listed(admin) == ids
 
 
 @ladders
@@ -99,10 +125,15 @@ async def test_a_retired_groups_retries_are_discarded_rather_than_parked(site, m
     await mq.close()  # Its sweeper would keep a parked message on the move.
 
     async def nothing_waits():
-        return (await admin.stats()).waiting == 0
+        # No rung counts a message that is between two, so one look is not enough.
+        for _ in range(8):
+            if (await admin.stats()).waiting:
+                return False
+            await asyncio.sleep(0.25)
+        return True
 
+    await asyncio.sleep(3)
     await eventually(nothing_waits)
-    await asyncio.sleep(0.5)
     assert (await admin.stats()).parked == 0
     assert await (await site.record()).up_to_now(await site.client()) == []
 

@@ -4,7 +4,8 @@ import json
 import tempfile
 import uuid
 from base64 import b64encode
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
@@ -94,6 +95,30 @@ class RabbitMQ(Server):
 
     def ctl(self, *args: str) -> str:
         return self.exec("rabbitmqctl", "--quiet", *args)
+
+    @contextmanager
+    def stuttering(self, process: str, stop_ms: int, run_ms: int) -> Iterator[None]:
+        """Keep stopping one Erlang process, as a slow disk or a crowded machine does."""
+        self.ctl(
+            "eval",
+            f"""Pid = {process}, register(stutter, spawn(fun Again() ->
+                sys:suspend(Pid, infinity), timer:sleep({stop_ms}), sys:resume(Pid, infinity),
+                receive stop -> ok after {run_ms} -> Again() end end)).""",
+        )
+        try:
+            yield
+        finally:
+            self.ctl(
+                "eval",
+                "Ref = monitor(process, stutter), stutter ! stop, receive {_, Ref, _, _, _} -> ok end.",
+            )
+
+    def slow_disk(self) -> AbstractContextManager[None]:
+        return self.stuttering("whereis(ra_log_wal)", stop_ms=400, run_ms=20)
+
+    def busy_queue(self, vhost: str, name: str) -> AbstractContextManager[None]:
+        queue = f'element(2, rabbit_amqqueue:lookup(rabbit_misc:r(<<"{vhost}">>, queue, <<"{name}">>)))'
+        return self.stuttering(f"whereis(element(1, amqqueue:get_pid({queue})))", stop_ms=600, run_ms=5)
 
     def api(self, method: str, path: str, body: Any = None) -> Any:
         """Call the management API, as in `api("GET", "queues/%2F")`, and return the decoded answer."""

@@ -3,9 +3,10 @@
 import asyncio
 import re
 import ssl
+import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import pika
 import pika.channel
@@ -17,6 +18,8 @@ from mqdelay._errors import ConfigurationError, MqdelayError, Unavailable
 ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED = 403, 404, 406
 
 _GOODBYE_SECONDS = 1.0
+# The broker waits 250 ms for a quorum queue's counts, and then answers with zeros.
+_BUSY_QUEUE_SECONDS = 0.2
 
 
 class BrokerRefusal(ConfigurationError):
@@ -32,6 +35,15 @@ class BrokerRefusal(ConfigurationError):
 
 class NoAnswer(Unavailable):
     """A request ran out of time, on a connection that is still open."""
+
+
+class Uncounted(Unavailable):
+    """A queue exists, and did not say what it holds."""
+
+
+class Counts(NamedTuple):
+    ready: int
+    consumers: int
 
 
 class Closable:
@@ -60,6 +72,8 @@ class Closable:
 
 class Channel(Closable):
     pika: pika.channel.Channel
+    round_trip: float
+    """The quickest that its connection has seen."""
 
     async def open(self, connection: AsyncioConnection) -> None:
         def request(opened: Callable[[Any], None]) -> None:
@@ -87,9 +101,15 @@ class Channel(Closable):
     async def release(self) -> None:
         self.close()
 
-    async def depth(self, queue: str) -> int:
-        """How many messages are ready. Closes the channel if there is no such queue."""
-        return int((await self.call(self.pika.queue_declare, queue, passive=True)).message_count)
+    async def count(self, queue: str) -> Counts:
+        """Closes the channel if there is no such queue."""
+        deadline = time.monotonic() + self._timeout
+        while (asked := time.monotonic()) < deadline:
+            answer = await self.call(self.pika.queue_declare, queue, passive=True)
+            counts = Counts(answer.message_count, answer.consumer_count)
+            if any(counts) or time.monotonic() - asked < self.round_trip + _BUSY_QUEUE_SECONDS:
+                return counts
+        raise Uncounted(f"the queue {queue!r} is too busy to be counted")
 
     def give_up(self, reason: MqdelayError) -> None:
         if not self.closed.done():
@@ -110,6 +130,7 @@ class Connection(Closable):
         self.blocked: str | None = None
         """Why the broker has stopped reading what is published."""
         self._aborted = False
+        self._round_trip = timeout
 
     @property
     def is_open(self) -> bool:
@@ -131,10 +152,12 @@ class Connection(Closable):
         channel = Channel(self._timeout)
         # Opening a channel asks nothing of any queue, so silence means that the connection is dead.
         alarm = asyncio.get_running_loop().call_later(self._patience, self._abort_unless_blocked)
+        asked = time.monotonic()
         try:
             await channel.open(self._pika)
         finally:
             alarm.cancel()
+        channel.round_trip = self._round_trip = min(self._round_trip, time.monotonic() - asked)
         return channel
 
     def abort(self, reason: str) -> None:

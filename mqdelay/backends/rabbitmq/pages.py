@@ -1,6 +1,7 @@
 """One pass over what a queue holds now."""
 
 import asyncio
+import time
 from bisect import bisect_right
 from collections.abc import AsyncGenerator
 from contextlib import suppress
@@ -12,7 +13,7 @@ from mqdelay.backends.rabbitmq.reader import Reader, Received
 _PAGE_SIZE = 200
 _LULL_SECONDS = 0.25
 _RETURN_STEP = 32
-_RETURN_SECONDS = 3.0
+_STEPS_AT_ONCE = 8
 
 
 async def read_through(
@@ -26,7 +27,7 @@ async def read_through(
     finally:
         try:
             if keep_order:
-                await one_pass.put_back_in_order()
+                await one_pass.put_back_in_order(link.timeout)
         finally:
             await one_pass.close()
 
@@ -60,26 +61,33 @@ class _Pass:
     async def close(self) -> None:
         await self._reader.close()
 
-    async def put_back_in_order(self) -> None:
+    async def put_back_in_order(self, patience: float) -> None:
         # What is given back goes behind what was given back before, so all of that must go round too.
         while self._page and self._page[-1].redelivered:
             await self.next_page()
         await asyncio.sleep(0)  # The acks leave.
         held = list(self._reader.unsettled)
-        expected = await self._depth() + len(held)
+        before = await self._depth()
         # In small steps, each within a page, since the broker shuffles what it gets back in one go.
-        steps = {bisect_right(held, end) for end in self._page_ends} | set(range(0, len(held), _RETURN_STEP))
-        for count in sorted(steps - {0}):
+        ends = {bisect_right(held, end) for end in self._page_ends} | set(range(0, len(held), _RETURN_STEP))
+        in_sight = True
+        for step, count in enumerate(sorted(ends - {0})):
             self._channel.pika.basic_nack(held[count - 1], multiple=True, requeue=True)
-            await self._depth()
-        # Requeueing is not confirmed, so watch for it; not for long, as someone else may be reading.
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_RETURN_SECONDS):
-                while await self._depth() < expected:
-                    await asyncio.sleep(0.01)
+            # It merges steps once 32 commands await its disk. The first may stand behind any number of acks.
+            if in_sight and (step % _STEPS_AT_ONCE == 0 or count == len(held)):
+                in_sight = await self._fills_to(before + count, patience)
+
+    async def _fills_to(self, depth: int, patience: float) -> bool:
+        """Requeueing is not confirmed, so watch for it; not for ever, as someone else may be reading."""
+        deadline = time.monotonic() + patience
+        while await self._depth() < depth:
+            if time.monotonic() > deadline:
+                return False
+            await asyncio.sleep(0.002)
+        return True
 
     async def _depth(self) -> int:
-        return await self._channel.depth(self._reader.queue)
+        return (await self._channel.count(self._reader.queue)).ready
 
     def _receive(self, received: Received) -> None:
         self._page.append(received)

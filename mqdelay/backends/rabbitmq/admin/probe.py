@@ -2,12 +2,12 @@
 
 from typing import Any, NamedTuple, Self
 
-from mqdelay.backends.rabbitmq.connection import NOT_FOUND, BrokerRefusal, Channel
+from mqdelay.backends.rabbitmq.connection import NOT_FOUND, BrokerRefusal, Channel, Uncounted
 from mqdelay.backends.rabbitmq.link import Link
 
 
 class Sighting(NamedTuple):
-    """None where the user may not look, or the queue's node is down."""
+    """None where the user may not look, or the queue is too busy to answer, or its node is down."""
 
     exists: bool | None
     ready: int | None = None
@@ -42,10 +42,11 @@ class Probe:
 
     async def queue(self, name: str) -> Sighting:
         try:
-            answer = await self.call("queue_declare", name, passive=True)
+            return Sighting(True, *await (await self.channel()).count(name))
+        except Uncounted:
+            return Sighting(True)
         except BrokerRefusal as refusal:
             return MISSING if refusal.code == NOT_FOUND and "no queue" in str(refusal) else Sighting(None)
-        return Sighting(True, answer.message_count, answer.consumer_count)
 
     async def has_exchange(self, name: str) -> bool | None:
         try:
