@@ -6,14 +6,12 @@ and a run with `-k rabbitmq-4.3`.
 
 import asyncio
 import gc
-import os
 import threading
 from contextlib import ExitStack
 
 import pytest
 
-from tests.servers import NoEngine
-from tests.support import Site
+from tests.support import Site, enter_server
 from tests.targets import all_targets
 
 TARGETS = all_targets()
@@ -38,15 +36,6 @@ def pytest_generate_tests(metafunc):
     folder = metafunc.definition.path.parent.name
     params = [pytest.param(t, id=t.name, marks=pytest.mark.xdist_group(t.lane(folder))) for t in targets]
     metafunc.parametrize("target", params)
-
-
-def enter_server(stack, server):
-    try:
-        return stack.enter_context(server)
-    except NoEngine as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(f"needs a real server, and {error}")
 
 
 @pytest.fixture(scope="session")

@@ -11,10 +11,22 @@ from contextlib import AsyncExitStack, aclosing, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
+import pytest
+
 from mqdelay import Client, PublishError, Unavailable, Worker
 from mqdelay.backends.seam import Inbox
+from tests.servers import NoEngine
 
 ROOT = Path(__file__).parent.parent
+
+
+def enter_server(stack, server):
+    try:
+        return stack.enter_context(server)
+    except NoEngine as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"needs a real server, and {error}")
 
 
 async def eventually(check, seconds=60):

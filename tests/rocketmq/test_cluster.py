@@ -3,6 +3,7 @@
 import asyncio
 import json
 import secrets
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
@@ -10,7 +11,7 @@ import pytest
 from mqdelay import Client, ConfigurationError, NotSent, Outgoing, Reject, Unsupported
 from mqdelay.backends.seam import Inbox
 from tests.servers.rocketmq import RocketMQ
-from tests.support import Recorder, Site, eventually, wait_for_dead
+from tests.support import Recorder, Site, enter_server, eventually, wait_for_dead
 from tests.targets import with_options
 
 pytestmark = pytest.mark.xdist_group("rocketmq")
@@ -19,6 +20,8 @@ AUTH = "org.apache.rocketmq.auth"
 BROKER_CONF = f"""
 autoCreateTopicEnable=false
 autoCreateSubscriptionGroup=false
+# Each flush scans the whole timer wheel: a fifth of a core for each broker. No test here kills one.
+timerFlushIntervalMs=600000
 # Otherwise a new group starts at the beginning of a young topic, and only of a young one.
 initPopOffsetByCheckMsgInMem=false
 authenticationMetadataProvider={AUTH}.authentication.provider.LocalAuthenticationMetadataProvider
@@ -36,9 +39,10 @@ PROXY_CONF = {
 }
 
 
-@pytest.fixture
-def cluster(shared_server):
-    return shared_server("rocketmq-cluster", partial(RocketMQ, BROKER_CONF, brokers=2, **PROXY_CONF))
+@pytest.fixture(scope="module")
+def cluster():
+    with ExitStack() as stack:
+        yield enter_server(stack, RocketMQ(BROKER_CONF, brokers=2, **PROXY_CONF))
 
 
 @pytest.fixture

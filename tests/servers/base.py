@@ -16,7 +16,7 @@ from testcontainers.core.docker_client import DockerClient
 
 DOCKER_DIR = Path(__file__).parents[2] / "docker"
 LOOPBACK = "127.0.0.1"
-START_TIMEOUT = 120
+START_TIMEOUT = 600  # Only to end a hang: beside other tests, a start takes five times as long.
 
 # The reaper's image needs a registry, so servers remove their own containers.
 testcontainers_config.ryuk_disabled = True
@@ -125,8 +125,8 @@ class Server(ABC):
                 if self.is_ready():
                     return
             self.container.reload()
-            if self.container.status == "exited" or time.monotonic() > deadline:
-                raise RuntimeError(f"{self.image} did not start:\n{self.logs()[-4000:]}")
+            if (status := self.container.status) == "exited" or time.monotonic() > deadline:
+                raise RuntimeError(f"{self.image} did not start, and is {status}:\n{self.logs()[-4000:]}")
             time.sleep(0.1)
 
     def reply_to(self, request: bytes, port: int) -> bytes:
