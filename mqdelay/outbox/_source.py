@@ -69,6 +69,7 @@ class Source(ABC):
         """
 
     async def prepare(self) -> None:
+        self._database.check_exists()
         read_version = Statement(self._table.read_version)
         try:
             [[(version,)]] = await self._run([read_version], "read")
@@ -163,12 +164,6 @@ class _PostgresSource(Source):
 
 class _SQLiteSource(Source):
     _database: "SQLite"
-
-    async def prepare(self) -> None:
-        # With a mistyped path, a relay would make an empty file and watch it for ever.
-        if not self._database.path.exists():
-            raise ConfigurationError(f"there is no database at {self._database.path}")
-        await super().prepare()
 
     async def watch(self, wake: Callable[[], None]) -> None:
         connection = await self._database.open()

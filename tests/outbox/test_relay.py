@@ -67,8 +67,9 @@ async def test_an_idle_relay_asks_nothing_until_a_commit_wakes_it(database, memo
     monkeypatch.setattr(_flow.Source, "wait_ms", lambda source: looks.append(1) or look(source))
     seen = await memory_site.record()
     await start_relay(memory_site, database.url)
+    await eventually(lambda: looks)
     await asyncio.sleep(0.7)
-    assert 1 <= len(looks) <= 3
+    assert len(looks) <= 3
 
     commit(database, lambda outbox: outbox.publish("order", "now"))
     assert await seen.wait_for(1) == ["now"]
@@ -192,7 +193,7 @@ async def test_a_newer_table_is_refused(database, memory_site):
     ("url", "cause"),
     [
         ("amqp://user:secret@localhost", "postgresql:// or sqlite://"),
-        ("sqlite:///{folder}/typo.db", "there is no database"),
+        ("sqlite:///{folder}/typo.db", "there is no file"),
         ("sqlite:///{folder}/app.db?lease=1s", "no option 'lease'"),
     ],
 )
