@@ -97,7 +97,9 @@ class SendsCanary(Protocol):
         """
 
 
-def judge_clock(server_ahead_ms: float, tolerance_ms: int) -> Finding:
+def judge_clock(theirs_ms: float, asked_ms: int, answered_ms: int, tolerance_ms: int) -> Finding:
+    """The server read its clock at some time between the two of ours: a slow answer is no skew."""
+    server_ahead_ms = theirs_ms - min(max(theirs_ms, asked_ms), answered_ms)
     if abs(server_ahead_ms) <= tolerance_ms:
         return Finding("ok", f"The server's clock is within {tolerance_ms / 1000:g}s of this machine's")
     side = "ahead of" if server_ahead_ms > 0 else "behind"

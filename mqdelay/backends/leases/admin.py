@@ -84,7 +84,5 @@ class StoreAdmin:
             drops.clear()
 
     async def _compare_clocks(self) -> Finding:
-        before_ms = self._clock.now_ms()
-        theirs_ms = await self._store.now_ms()
-        ahead_ms = theirs_ms - min(max(theirs_ms, before_ms), self._clock.now_ms())
-        return judge_clock(ahead_ms, _TOLERABLE_SKEW_MS)
+        asked_ms = self._clock.now_ms()
+        return judge_clock(await self._store.now_ms(), asked_ms, self._clock.now_ms(), _TOLERABLE_SKEW_MS)

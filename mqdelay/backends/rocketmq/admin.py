@@ -61,10 +61,11 @@ class RocketAdmin:
         )
 
     async def diagnose(self) -> Sequence[Finding]:
+        asked_ms = self._clock.now_ms()
         await self._proxy.insist(self._proxy.ask_the_time)
         return [
             Finding("ok", "The RocketMQ 5 proxy answers"),
-            self._compare_clocks(),
+            self._compare_clocks(asked_ms),
             Finding(
                 "unknown",
                 "With asynchronous flush, the default, a crash of the broker's host loses the last messages",
@@ -83,10 +84,10 @@ class RocketAdmin:
             if self._proxy.clock.known and all(letter.stored_ms > began_ms for letter in letters):
                 return  # A group that keeps failing would never let the topic run dry.
 
-    def _compare_clocks(self) -> Finding:
+    def _compare_clocks(self, asked_ms: int) -> Finding:
         if not self._proxy.clock.known:
             return Finding("unknown", "The server does not tell its time", "Keep the clocks in step with NTP")
-        return judge_clock(self._proxy.clock.now_ms() - self._clock.now_ms(), _TOLERABLE_SKEW_MS)
+        return judge_clock(self._proxy.clock.now_ms(), asked_ms, self._clock.now_ms(), _TOLERABLE_SKEW_MS)
 
 
 async def _put_back(letters: Sequence[Lease]) -> None:

@@ -42,9 +42,10 @@ class Diagnosis:
     async def make(self) -> list[Finding]:
         findings = [*await self._version(), *await self._permissions(), *await self._users_exchange()]
         try:
+            asked_ms = self._clock.now_ms()
             listing = await Listing.fetch(self._management)
             findings += [
-                *self._skew(),
+                *self._skew(asked_ms),
                 *await self._topology_as_listed(listing),
                 *await self._policies(listing),
                 *await self._stalls(listing),
@@ -198,12 +199,12 @@ class Diagnosis:
                 findings.append(Finding("fault", text, "Start `mqdelay bridge`"))
         return findings
 
-    def _skew(self) -> list[Finding]:
+    def _skew(self, asked_ms: int) -> list[Finding]:
         try:
             theirs = parsedate_to_datetime(self._management.date or "").timestamp() + 0.5
         except ValueError:
             return [Finding("unknown", "The management API does not tell its time")]
-        return [judge_clock(theirs * 1000 - self._clock.now_ms(), _TOLERABLE_SKEW_MS)]
+        return [judge_clock(theirs * 1000, asked_ms, self._clock.now_ms(), _TOLERABLE_SKEW_MS)]
 
 
 def _no_exchange(exchange: UsersExchange) -> Finding:
