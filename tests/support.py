@@ -78,7 +78,10 @@ class Recorder:
         return self.bodies
 
     async def up_to_now(self, mq, delay="300ms", topic="order"):
-        """All the bodies that come before a marker that is due after `delay`."""
+        """All the bodies that come before a marker that is due after `delay`.
+
+        This shows what does not come. Use `wait_for` first for what does: the marker may overtake it.
+        """
         marker = f"marker {time.monotonic()}"
         await mq.publish(topic, marker, delay=delay)
         await eventually(lambda: marker in self.bodies)

@@ -59,7 +59,8 @@ async def test_it_publishes_straight_into_the_ladder(site, theirs, java, command
     assert {message.id for message in seen.messages} == {"java-0", "java-5", "java-1020", "java-1500"}
     await tap.wait_for(4)  # A worker would make up for an early arrival; this queue does not.
     assert all(tap.times[message.body] * 1000 >= message.headers["mqdelay-due"] for message in tap)
-    assert await theirs.depth("mqdelay.wait.30m") == await theirs.depth("mqdelay.wait.900d") == 1
+    await theirs.wait_for_depth("mqdelay.wait.30m", 1)
+    await theirs.wait_for_depth("mqdelay.wait.900d", 1)
 
 
 async def test_it_publishes_through_the_bridge(site, theirs, java):

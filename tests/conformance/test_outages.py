@@ -26,6 +26,7 @@ async def test_what_was_reported_not_sent_never_goes_out(site, mq, proxy):
 
     proxy.heal()
     await insist(lambda: cut_off.publish("order", "later"))
+    await seen.wait_for(1)
     assert set(await seen.up_to_now(mq)) == {"later"}
 
 

@@ -30,6 +30,7 @@ async def test_a_retry_reaches_only_the_group_that_failed(site, mq):
     await failing.wait_for(4)
     expected = [(receipt.id, attempt, {"tenant": "t"}) for attempt in (1, 2, 3, 4)]
     assert [(m.id, m.attempt, m.headers) for m in failing.messages] == expected
+    await other.wait_for(1)
     assert await other.up_to_now(mq) == ["flaky"]
 
 
@@ -125,4 +126,5 @@ async def test_a_dead_letter_is_dropped_replayed_to_its_group_or_left(site, mq):
 
     await eventually(lambda: seen.bodies.count("replay") == 2)
     assert [letter.body for letter in await wait_for_dead(mq, 1)] == [b'"leave"']
+    await other.wait_for(3)
     assert sorted(await other.up_to_now(mq)) == ["drop", "leave", "replay"]

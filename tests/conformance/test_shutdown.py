@@ -68,6 +68,7 @@ async def test_sigterm_finishes_what_it_can_and_gives_back_the_rest(site, mq):
     assert await asyncio.to_thread(worker.wait, 60) == 0
     assert [entry["body"] for entry in site.journal("end")] == [{"sleep": 1}]
     seen = await site.record()
+    await seen.wait_for(1)
     assert await seen.up_to_now(mq) == [{"sleep": 600}]
     assert seen.messages[0].attempt == 1
 

@@ -21,6 +21,7 @@ async def test_each_delay_runs_once_and_none_early(site, mq):
     await mq.publish("order", "none")
     await mq.publish("order", "past", at=before - timedelta(days=3))
 
+    await seen.wait_for(len(delays) + 2)
     assert sorted(await seen.up_to_now(mq, "1500ms")) == sorted([*delays, "none", "past"])
     for message in seen.messages:
         if ms := delays.get(message.body):

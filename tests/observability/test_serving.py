@@ -1,7 +1,6 @@
 import asyncio
 import os
 import signal
-import socket
 import sqlite3
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from mqdelay import ConfigurationError, InvalidArgument, monitoring
 from mqdelay.monitoring import serving
 from mqdelay.outbox import Outbox
 from tests.servers import Proxy
+from tests.servers.base import free_port
 from tests.support import eventually
 
 
@@ -35,8 +35,7 @@ async def answers(port, path, status, text=""):
 
 @pytest.fixture
 def port():
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        return unused.getsockname()[1]
+    return free_port()
 
 
 @pytest.fixture

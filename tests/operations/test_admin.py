@@ -56,6 +56,7 @@ async def test_a_replay_starts_again_for_the_group_that_failed(site, mq, admin):
     assert [(message.id, message.attempt) for message in fixed.messages] == [(id, 1)]
     assert fixed.messages[0].due_at >= before
     assert await admin.dead_letters("a", "order") == []
+    await other.wait_for(1)
     assert await other.up_to_now(mq) == ["x"]
 
 
@@ -110,6 +111,7 @@ async def test_unsubscribing_retires_one_group_and_leaves_the_rest(site, mq, adm
     [had] = await admin.unsubscribe("a", "order", dry_run=True)
     assert (had.topic, had.dead) == ("order", 1)
     assert [had.topic for had in await admin.unsubscribe("a")] == ["order", "other"]
+    await other.wait_for(1)
     assert await other.up_to_now(mq) == ["dead"]
     stats = await admin.stats()
     assert ([group.group for group in stats.groups], stats.parked) == (["b"], 0)

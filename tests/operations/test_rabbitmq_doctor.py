@@ -94,7 +94,13 @@ async def test_a_user_who_only_monitors_learns_of_a_policy(site, server, mq, adm
 @newest_rabbitmq
 async def test_an_early_canary_is_a_fault_even_with_no_management_api(site, server, admin_at):
     put_policy(server, site, {"message-ttl": 10}, "wait")
-    findings = await admin_at(site.url).doctor()
+    admin = admin_at(site.url)
+
+    async def with_a_fault():  # A busy broker can make even this canary take its second.
+        findings = await admin.doctor()
+        return at_level(findings, "fault") and findings
+
+    findings = await eventually(with_a_fault)
     assert [text.endswith("which is early") for text in at_level(findings, "fault")] == [True]
     assert any("Policies" in text for text in at_level(findings, "unknown"))
 
@@ -152,7 +158,7 @@ async def test_a_deleted_exchange_of_the_users_is_found(site, url, admin, admin_
 @newest_rabbitmq
 async def test_a_canary_that_is_held_up_is_a_fault_and_is_discarded_when_it_comes(site, mq, url, admin_at):
     detour = {"x-match": "all", "mqdelay-10s": "end"}
-    admin = admin_at(url, timeout="3s")
+    admin = admin_at(url)
     await admin._client._backend.inbound.declare(mq._backend.router.base)  # Or the canary would mend it.
     with plain_channel(site) as channel:
         channel.exchange_unbind("mqdelay.due", "mqdelay.level.10s", arguments=detour)
@@ -176,7 +182,7 @@ async def test_a_canary_that_is_held_up_is_a_fault_and_is_discarded_when_it_come
 async def test_a_memory_alarm_is_found(server, mq, url, admin_at):
     await asyncio.to_thread(server.ctl, "set_vm_memory_high_watermark", "0.00001")
     try:
-        findings = await admin_at(url, timeout="3s").doctor()
+        findings = await admin_at(url).doctor()
     finally:
         await asyncio.to_thread(server.ctl, "set_vm_memory_high_watermark", "0.6")
     assert any("blocking publishers: low on memory" in text for text in at_level(findings, "fault"))

@@ -5,6 +5,8 @@ from urllib.parse import urlsplit
 
 import aio_pika
 
+from tests.support import eventually
+
 
 @asynccontextmanager
 async def outsider(site):
@@ -19,6 +21,15 @@ async def depth(site, queue):
             return (await channel.declare_queue(queue, passive=True)).declaration_result.message_count
         except aio_pika.exceptions.ChannelNotFoundEntity:
             return None
+
+
+async def wait_for_depth(site, queue, count):
+    """One look is not enough: the broker says 0 of a queue that is busy."""
+
+    async def reached():
+        return await depth(site, queue) == count
+
+    await eventually(reached)
 
 
 def set_policy(server, site, pattern, definition):

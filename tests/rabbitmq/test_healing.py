@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from mqdelay import NotSent, OutcomeUnknown, Outgoing, Refused
-from tests.rabbitmq.support import depth, outsider, set_policy
+from tests.rabbitmq.support import depth, outsider, set_policy, wait_for_depth
 from tests.servers import Proxy
 from tests.support import declare, eventually, insist
 from tests.targets import with_options
@@ -23,7 +23,7 @@ async def test_a_deleted_rung_is_declared_again_and_its_messages_are_not_early(s
     async with outsider(site) as channel:
         await channel.queue_delete("mqdelay.wait.2s")
     await mq.publish("order", "parked", delay="2s")
-    assert await depth(site, "mqdelay.parked") >= 1
+    await eventually(lambda: depth(site, "mqdelay.parked"))
 
     seen = await site.record()
     assert await seen.wait_for(1) == ["parked"]
@@ -43,7 +43,7 @@ async def test_a_reconnect_declares_rungs_again_only_if_other_queues_are_gone(si
             await channel.queue_delete(f"mqdelay.{queue}")
     proxy.heal()
     await mq.publish("order", "after", delay="30d")
-    assert await depth(site, f"mqdelay.{waits_in}") == 1
+    await wait_for_depth(site, f"mqdelay.{waits_in}", 1)
 
 
 @pytest.mark.parametrize("exchange", ["level.100ms", "due", "topics"])
@@ -75,10 +75,7 @@ async def test_one_topics_missing_queue_holds_up_no_other_and_loses_nothing(site
     await mq.publish_many(Outgoing("other", n, delay="1s") for n in range(10))
     await other.wait_for(10)
 
-    async def all_are_counted():
-        return await depth(site, "mqdelay.unclaimed.order") == 2000
-
-    await eventually(all_are_counted)
+    await wait_for_depth(site, "mqdelay.unclaimed.order", 2000)
     assert sorted(await (await site.record()).wait_for(2000)) == list(range(2000))
 
 
@@ -107,8 +104,9 @@ async def test_a_full_rung_is_reported_as_a_refusal(site, server):
     mq = await site.client(timeout="3s")
     await insist(lambda: mq.publish("order", 1, delay="1h"))
     with pytest.raises(Refused, match="policy"):
-        for _ in range(100):
-            await mq.publish("order", 1, delay="1h")
+        for _ in range(20):
+            with suppress(OutcomeUnknown):  # The deadline fell in the middle of a try.
+                await mq.publish("order", 1, delay="1h")
 
 
 async def test_workers_hold_nothing_that_is_waiting(site, mq):

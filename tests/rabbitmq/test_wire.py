@@ -11,7 +11,7 @@ import pika
 import pytest
 
 from mqdelay import Reject, Retry
-from tests.rabbitmq.support import depth, outsider
+from tests.rabbitmq.support import outsider, wait_for_depth
 from tests.support import declare, eventually, wait_for_dead
 from tests.targets.rabbitmq import LADDERS
 
@@ -38,7 +38,7 @@ async def test_another_client_reads_the_message_on_time(site, mq):
 
 async def test_a_round_delay_waits_in_one_rung(site, mq):
     await mq.publish("order", 1, delay="30m")
-    assert await depth(site, "mqdelay.wait.30m") == 1
+    await wait_for_depth(site, "mqdelay.wait.30m", 1)
 
 
 async def test_another_client_reads_a_dead_letter(site, mq):
@@ -123,9 +123,6 @@ async def test_odd_messages_are_handled_or_set_aside_and_never_cost_the_connecti
         await asyncio.to_thread(publish_raw, site, b"1", **properties)
     await asyncio.to_thread(publish_raw, site, b"1" + b" " * (16 * 2**20 - 1))
 
-    async def set_aside():
-        return await depth(site, "mqdelay.dead.a:order") == len(UNREADABLE)
-
-    await eventually(set_aside)
+    await wait_for_depth(site, "mqdelay.dead.a:order", len(UNREADABLE))
     await seen.wait_for(2 * (len(ODD_BUT_READABLE) + 1))
     assert "Cannot read" not in caplog.text

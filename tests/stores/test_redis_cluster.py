@@ -22,7 +22,7 @@ class Cluster(Server):
     def configure(self, container):
         nodes = [
             f"mkdir {port} && redis-server --dir {port} --port {port} --protected-mode no"
-            f" --cluster-port {7000 + number} --cluster-announce-ip {LOOPBACK} --cluster-node-timeout 2000"
+            f" --cluster-port {7000 + number} --cluster-announce-ip {LOOPBACK} --cluster-node-timeout 5000"
             " --cluster-enabled yes --repl-diskless-sync-delay 0 &"
             for number, port in enumerate(self.ports)
         ]
