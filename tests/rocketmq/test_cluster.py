@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 
 from mqdelay import Client, ConfigurationError, NotSent, Outgoing, Reject, Unsupported
+from mqdelay.backends.rocketmq.topology import Topology
 from mqdelay.backends.seam import Inbox
 from tests.servers.rocketmq import RocketMQ
 from tests.support import Recorder, Site, enter_server, eventually, wait_for_dead
@@ -96,12 +97,12 @@ async def test_the_printed_commands_keep_the_backlog_and_can_be_run_again(site, 
     await asyncio.to_thread(cluster.shell, backend.setup_script([inbox], []))
     await eventually(partial(is_set_up, [inbox], []))
     seen = Recorder(inbox.group, [inbox.topic], act=act)
-    await site.run(seen.worker)
-    await seen.wait_for(100)
-    assert len(await wait_for_dead(mq, 10, *inbox)) == 10
+    async with seen.worker.running(await site.client()):
+        await seen.wait_for(100)
+        assert len(await wait_for_dead(mq, 10, *inbox)) == 10
 
-    await asyncio.to_thread(cluster.shell, backend.setup_script([inbox], []))
-    assert sorted(await seen.up_to_now(mq, "2s", inbox.topic)) == list(range(100))
+        await asyncio.to_thread(cluster.shell, backend.setup_script([inbox], []))
+        assert sorted(await seen.up_to_now(mq, "2s", inbox.topic)) == list(range(100))
 
     with pytest.raises(Unsupported) as removal:
         await backend.admin.remove(inbox)
@@ -111,6 +112,15 @@ async def test_the_printed_commands_keep_the_backlog_and_can_be_run_again(site, 
         return not await is_set_up([inbox], [])
 
     await eventually(is_gone)
+
+
+def test_a_command_that_fails_after_a_first_success_stops_the_script(cluster):
+    # The real mqadmin, with a name server that is not there, after the line that a first broker causes.
+    half_done = """mqadmin() {
+        echo success; NAMESRV_ADDR=127.0.0.1:1 command mqadmin "$@"
+    }\n"""
+    with pytest.raises(RuntimeError, match="failed three times: mqadmin deleteTopic"):
+        cluster.shell(half_done + Topology("t").removal_commands(Inbox("a", "order")))
 
 
 async def test_the_documented_permissions_are_enough(site, mq, cluster):

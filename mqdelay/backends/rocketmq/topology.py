@@ -8,17 +8,20 @@ from mqdelay.backends.seam import Inbox
 REDELIVERIES = 1000
 """Far past where a worker gives up on a message, so that none reaches RocketMQ's own dead-letter queue."""
 
-_ENVIRONMENT = """\
+_PREAMBLE = """\
 # Run with sh, where mqadmin is on the PATH. Running it again changes nothing.
 export NAMESRV_ADDR="${NAMESRV_ADDR:?set it to the name server, as in localhost:9876}"
 CLUSTER="${CLUSTER:-DefaultCluster}"
-"""
-_PREAMBLE = """\
-expect() {  # mqadmin exits with 0 even when it fails, so check what it says.
+expect() {  # mqadmin exits with 0 when it fails, and says "success" if one broker of several agreed.
   want=$1; shift
-  for try in 1 2 3; do said=$("$@"); case $said in *"$want"*) return ;; esac; done
-  echo "Stopped, since this did not say '$want': $*" >&2; exit 1
+  for try in 1 2 3; do
+    said=$("$@" 2>&1)
+    case $said in *"at org.apache.rocketmq."*) ;; *"$want"*) return ;; esac
+  done
+  echo "$said" >&2; echo "Stopped, since this failed three times: $*" >&2; exit 1
 }
+"""
+_LIST_TOPICS = """\
 expect "$CLUSTER" mqadmin topicList
 topics=$said
 missing() { ! echo "$topics" | grep -qx -- "$1"; }
@@ -43,12 +46,12 @@ class Topology:
     def setup_script(self, inboxes: Sequence[Inbox], topics: Sequence[str]) -> str:
         all_topics = dict.fromkeys([*topics, *(inbox.topic for inbox in inboxes)])
         steps = [*map(self._create_topic, all_topics), *map(self._create_inbox, dict.fromkeys(inboxes))]
-        return "\n".join([_ENVIRONMENT + _PREAMBLE, *steps])
+        return "\n".join([_PREAMBLE + _LIST_TOPICS, *steps])
 
     def removal_commands(self, inbox: Inbox) -> str:
-        return f"""{_ENVIRONMENT}\
-mqadmin deleteTopic -c "$CLUSTER" -t {self.dead_topic(inbox)}
-mqadmin deleteSubGroup -c "$CLUSTER" -g {self.group(inbox)} -r true
+        return f"""{_PREAMBLE}\
+expect success mqadmin deleteTopic -c "$CLUSTER" -t {self.dead_topic(inbox)}
+expect success mqadmin deleteSubGroup -c "$CLUSTER" -g {self.group(inbox)} -r true
 """
 
     def advice(self, inboxes: Sequence[Inbox], topics: Sequence[str] = ()) -> str:
