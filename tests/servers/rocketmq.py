@@ -56,6 +56,8 @@ class RocketMQ(Server):
             "cert.pem": certificate.cert_chain_pems[0].bytes(),
         }
         container.with_envs(**self._environment)
+        # The engine shares the CPU out by container, and this one holds up to five JVMs.
+        container.with_kwargs(cpu_shares=4 * 1024)
         for name, content in files.items():
             container.with_copy_into_container(content, f"{CONF}/{name}")
 
