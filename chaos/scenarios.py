@@ -49,8 +49,8 @@ def rabbitmq(version: str) -> Callable[[World], None]:
     return one(partial(RabbitMQ, version))
 
 
-def cluster(world: World) -> None:
-    world.cluster = world.enter_context(RabbitCluster("4.3"))
+def cluster(world: World, conf: str = "") -> None:
+    world.cluster = world.enter_context(RabbitCluster("4.3", conf=conf))
     world.servers += world.cluster.nodes
     world.url = world.cluster.url
     add_clients(world, world.url)
@@ -113,6 +113,10 @@ CHAOS = {
         60,
         # Erlang gives a silent peer up after 60 to 75 seconds.
         [faults.partition_leader(15), faults.partition_leader(80), *named(faults.pause_leader), *ALARMS],
+    ),
+    # Here every partition lasts until the node is given up, so its queues and streams must rejoin.
+    "cluster-short-tick": Scenario(
+        partial(cluster, conf="net_ticktime = 10"), 60, [faults.partition_leader(15)] * 4
     ),
     "rabbitmq-4.3": Scenario(rabbitmq("4.3"), 60, EVERYTHING, first=SKEWS),
     "rabbitmq-4.0": Scenario(rabbitmq("4.0"), 60, RESTARTS, recovery_limit=60),

@@ -85,6 +85,22 @@ async def test_a_cancel_is_not_lost_to_a_deleted_binding(site, mq):
     assert await seen.up_to_now(mq) == ["kept"]
 
 
+async def test_a_stream_that_falls_silent_is_read_anew(site, mq):
+    seen = Recorder()
+    await site.enter_async_context(seen.worker.running(mq))
+    await mq.publish("order", "before", key="1")
+    await seen.wait_for(1)
+    # After a partition, a broker can stop delivering without a word.
+    channel = mq._backend.ledger._stream("order")._follower._channel
+    await channel.call(channel.pika.basic_cancel, *channel.pika.consumer_tags)
+
+    await mq.publish("order", "cancelled", key="2")
+    await mq.cancel("order", key="2")
+    await mq.publish("order", "after", key="3")
+    await seen.wait_for(2)
+    assert await seen.up_to_now(mq) == ["before", "after"]
+
+
 async def test_a_crash_in_mid_reschedule_loses_neither_message(site, mq, monkeypatch):
     async def crash(*arguments):
         raise SystemError

@@ -48,6 +48,7 @@ class KeyFollower:
             self._pass_barrier, f"barrier of {stream}", limit=100_000
         )
         self._awaited: dict[str, asyncio.Future[None]] = {}
+        self._heard = False
 
     @property
     def is_open(self) -> bool:
@@ -81,15 +82,20 @@ class KeyFollower:
         seen = self._awaited[token] = asyncio.get_running_loop().create_future()
         try:
             await self._mark(token)
+            self._heard = False
             if not seen.done():
                 await asyncio.wait([seen, closed], timeout=self._timeout, return_when=asyncio.FIRST_COMPLETED)
         finally:
             del self._awaited[token]
         if not seen.done():
+            # A stream that restarts after a partition may forget its readers, and tell them nothing.
+            if not self._heard:
+                self._channel.give_up(Unavailable(f"{self._stream} fell silent"))
             raise Unavailable(str(closed.result()) if closed.done() else f"still reading {self._stream}")
         return checks
 
     def _receive(self, amqp: Any, method: Any, properties: BasicProperties, body: bytes) -> None:
+        self._heard = True
         if method.delivery_tag % _ACK_EVERY == 0:
             amqp.basic_ack(method.delivery_tag, multiple=True)
         try:
