@@ -8,9 +8,10 @@ from urllib.parse import urlsplit
 import pytest
 
 from mqdelay import NotSent, OutcomeUnknown, Outgoing, Refused
+from mqdelay.backends.rabbitmq import standing_reader
 from tests.rabbitmq.support import depth, outsider, set_policy, wait_for_depth
 from tests.servers import Proxy
-from tests.support import declare, eventually, insist
+from tests.support import Recorder, declare, eventually, insist
 from tests.targets import with_options
 from tests.targets.rabbitmq import LADDERS
 
@@ -64,6 +65,27 @@ async def test_a_deleted_queue_is_declared_again_by_its_worker(site, mq, caplog)
     await mq.publish("order", "after", delay="50ms")
     assert await seen.wait_for(1) == ["after"]
     assert "Cannot read mqdelay.ready.a:order" in caplog.text
+
+
+async def test_a_delivery_that_never_reached_its_worker_comes_again(site, mq, monkeypatch, caplog):
+    monkeypatch.setattr(standing_reader, "_IDLE_SECONDS", 2)
+    swallowed, on_message = [], standing_reader.Reader._on_message
+
+    def swallow_one(reader, *delivery):
+        if swallowed:
+            on_message(reader, *delivery)
+        swallowed.append(delivery)
+
+    monkeypatch.setattr(standing_reader.Reader, "_on_message", swallow_one)
+    # The handler outlasts two idle spells, and keeps its message through them.
+    seen = Recorder(
+        act=lambda message: asyncio.sleep(5) if message.body == "swallowed" else None, concurrency=1
+    )
+    await site.run(seen.worker)
+    await mq.publish("order", "swallowed")
+    await seen.wait_for(1)
+    assert await seen.up_to_now(mq) == ["swallowed"]
+    assert seen.worker.healthy and "Cannot read" not in caplog.text
 
 
 async def test_one_topics_missing_queue_holds_up_no_other_and_loses_nothing(site, mq):

@@ -41,6 +41,7 @@ class Reader:
         self.channel = channel
         self.queue = queue
         self.unsettled: dict[int, None] = {}
+        self.last_tag = 0
         self._receive = receive
         self._acks: list[int] = []
         self._consumer_tag: str | None = None
@@ -76,8 +77,8 @@ class Reader:
         await self.channel.wait_closed(1)
 
     def _on_message(self, _channel: object, method: Any, properties: BasicProperties, body: bytes) -> None:
-        self.unsettled[method.delivery_tag] = None
         tag, key = method.delivery_tag, method.routing_key
+        self.unsettled[tag], self.last_tag = None, tag
         self._receive(Received(self, tag, method.redelivered, key, properties, body, method.exchange))
 
     def _on_cancelled_by_broker(self, _frame: object) -> None:

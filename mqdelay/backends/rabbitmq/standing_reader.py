@@ -15,6 +15,7 @@ _log = logging.getLogger("mqdelay")
 
 # Without it the broker takes a message back from a handler after 30 minutes. RabbitMQ 3.10 ignores it.
 _CONSUMER_ARGUMENTS = {"x-consumer-timeout": 24 * 3_600_000}
+_IDLE_SECONDS = 60.0
 
 
 class StandingReader:
@@ -79,6 +80,25 @@ class StandingReader:
         self._prefetch = self._capacity
         await reader.start(self._prefetch, _CONSUMER_ARGUMENTS)
 
+    async def _stays_idle(self, reader: Reader) -> bool:
+        last_tag = reader.last_tag
+        self._changed.clear()
+        try:
+            async with asyncio.timeout(_IDLE_SECONDS):
+                await self._changed.wait()
+        except TimeoutError:
+            return reader.last_tag == last_tag and not reader.unsettled
+        return False
+
+    async def _renew(self, reader: Reader) -> None:
+        """Deliveries that a partition swallowed count as held until their channel closes."""
+        await reader.stop()
+        if reader.unsettled:
+            await self._consume(reader)
+        else:
+            await self._open(redeclare=False)
+            reader.channel.close()
+
     async def _keep_reading(self) -> None:
         backoff, logged = Backoff(), None
         while True:
@@ -91,9 +111,8 @@ class StandingReader:
                     raise self._reader.channel.closed.result()
                 elif self._prefetch != self._capacity:
                     await self._consume(self._reader)
-                else:
-                    self._changed.clear()
-                    await self._changed.wait()
+                elif await self._stays_idle(self._reader):
+                    await self._renew(self._reader)
             except MqdelayError as error:
                 if self._reader:
                     self._reader.channel.close()
