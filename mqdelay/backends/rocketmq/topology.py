@@ -9,7 +9,7 @@ REDELIVERIES = 1000
 """Far past where a worker gives up on a message, so that none reaches RocketMQ's own dead-letter queue."""
 
 _PREAMBLE = """\
-# Run with sh, where mqadmin is on the PATH. Running it again changes nothing.
+# Run with sh, where mqadmin is on the PATH, while every broker is up. Running it again changes nothing.
 export NAMESRV_ADDR="${NAMESRV_ADDR:?set it to the name server, as in localhost:9876}"
 CLUSTER="${CLUSTER:-DefaultCluster}"
 expect() {  # mqadmin exits with 0 when it fails, and says "success" if one broker of several agreed.
