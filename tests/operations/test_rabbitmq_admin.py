@@ -5,7 +5,7 @@ import asyncio
 import pika
 import pytest
 
-from mqdelay import Outgoing, Retry, Unsupported
+from mqdelay import Outgoing, Retry, Unavailable, Unsupported
 from mqdelay.admin import Tally
 from mqdelay.backends.seam import Envelope
 from tests.operations.helpers import kill, ladders, newest_rabbitmq, plain_channel, vhost
@@ -80,6 +80,24 @@ async def test_a_busy_queue_is_not_taken_for_empty(site, server, mq, admin):
         for _ in range(3):
             assert [group.dead for group in (await admin.stats("a", "order")).groups] == [3]
         assert await listed(admin) == ids
+
+
+@newest_rabbitmq
+async def test_a_queue_that_stays_busy_is_unknown_and_is_not_deleted(site, server, url, admin_at):
+    await site.record()
+    admin = admin_at(url, timeout="5s")
+    with server.frozen_queue(vhost(site), "mqdelay.ready.a:order"):
+        [group] = (await admin.stats("a", "order")).groups
+        assert (group.ready, group.consumers) == (None, None)
+        with pytest.raises(Unavailable, match="may still be consuming"):
+            await admin.unsubscribe("a", "order")
+
+
+@newest_rabbitmq
+async def test_a_dead_queue_with_no_leader_is_not_taken_for_empty(site, server, mq, admin):
+    await bury(mq, 1)
+    with server.leaderless_queue(vhost(site), "mqdelay.dead.a:order"), pytest.raises(Unavailable):
+        await listed(admin)
 
 
 @ladders

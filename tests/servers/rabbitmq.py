@@ -26,6 +26,12 @@ ssl_options.verify = verify_none
 """
 
 
+def _leader(vhost: str, queue: str) -> str:
+    """The Erlang for a quorum queue's process."""
+    name = f'rabbit_misc:r(<<"{vhost}">>, queue, <<"{queue}">>)'
+    return f"amqqueue:get_pid(element(2, rabbit_amqqueue:lookup({name})))"
+
+
 class RabbitMQ(Server):
     """A broker, with `conf` as lines of rabbitmq.conf and, if `recommended`, docker/advanced.config.
 
@@ -117,8 +123,23 @@ class RabbitMQ(Server):
         return self.stuttering("whereis(ra_log_wal)", stop_ms=400, run_ms=20)
 
     def busy_queue(self, vhost: str, name: str) -> AbstractContextManager[None]:
-        queue = f'element(2, rabbit_amqqueue:lookup(rabbit_misc:r(<<"{vhost}">>, queue, <<"{name}">>)))'
-        return self.stuttering(f"whereis(element(1, amqqueue:get_pid({queue})))", stop_ms=600, run_ms=5)
+        return self.stuttering(f"whereis(element(1, {_leader(vhost, name)}))", stop_ms=600, run_ms=5)
+
+    @contextmanager
+    def frozen_queue(self, vhost: str, name: str) -> Iterator[None]:
+        self.ctl("eval", f"sys:suspend({_leader(vhost, name)}).")
+        try:
+            yield
+        finally:
+            self.ctl("eval", f"sys:resume({_leader(vhost, name)}).")
+
+    @contextmanager
+    def leaderless_queue(self, vhost: str, name: str) -> Iterator[None]:
+        self.ctl("eval", f"ok = ra:stop_server(quorum_queues, {_leader(vhost, name)}).")
+        try:
+            yield
+        finally:
+            self.ctl("eval", f"ra:restart_server(quorum_queues, {_leader(vhost, name)}).")
 
     def api(self, method: str, path: str, body: Any = None) -> Any:
         """Call the management API, as in `api("GET", "queues/%2F")`, and return the decoded answer."""

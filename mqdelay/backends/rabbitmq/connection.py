@@ -101,12 +101,16 @@ class Channel(Closable):
     async def release(self) -> None:
         self.close()
 
-    async def count(self, queue: str) -> Counts:
-        """Closes the channel if there is no such queue."""
-        deadline = time.monotonic() + self._timeout
+    async def glance(self, queue: str) -> Counts:
+        """Zeros may mean that it is busy. Closes the channel if there is no such queue."""
+        answer = await self.call(self.pika.queue_declare, queue, passive=True)
+        return Counts(answer.message_count, answer.consumer_count)
+
+    async def count(self, queue: str, patience: float) -> Counts:
+        """Glance until the queue itself has answered."""
+        deadline = time.monotonic() + patience
         while (asked := time.monotonic()) < deadline:
-            answer = await self.call(self.pika.queue_declare, queue, passive=True)
-            counts = Counts(answer.message_count, answer.consumer_count)
+            counts = await self.glance(queue)
             if any(counts) or time.monotonic() - asked < self.round_trip + _BUSY_QUEUE_SECONDS:
                 return counts
         raise Uncounted(f"the queue {queue!r} is too busy to be counted")

@@ -17,19 +17,20 @@ _STEPS_AT_ONCE = 8
 
 
 async def read_through(
-    link: Link, queue: str, *, keep_order: bool = False
+    link: Link, queue: str, *, exact: bool = False
 ) -> AsyncGenerator[list[Received], None]:
-    """What is not settled goes back when this is closed: with `keep_order`, as it was and by then."""
-    one_pass = _Pass(await link.channel(), queue)
+    """What is not settled goes back when this is closed.
+
+    A sweep comes round again, so its pass may end early on a busy queue. An `exact` one shows
+    everything or raises, and by its end has put the rest back as it was.
+    """
+    channel = await link.channel()
+    one_pass = _ExactPass(channel, queue, link.timeout) if exact else _Pass(channel, queue)
     try:
         while page := await one_pass.next_page():
             yield page
     finally:
-        try:
-            if keep_order:
-                await one_pass.put_back_in_order(link.timeout)
-        finally:
-            await one_pass.close()
+        await one_pass.close()
 
 
 class _Pass:
@@ -44,7 +45,7 @@ class _Pass:
     async def next_page(self) -> list[Received]:
         self._page = []
         if self._left is None:
-            self._left = await self._depth()
+            self._left = await self._total()
         while not self._page and (wanted := min(self._left, _PAGE_SIZE, await self._depth())) > 0:
             # A consumer for each page, because a quorum queue lets one hold only so many.
             await self._reader.start(wanted)
@@ -61,7 +62,40 @@ class _Pass:
     async def close(self) -> None:
         await self._reader.close()
 
-    async def put_back_in_order(self, patience: float) -> None:
+    async def _total(self) -> int:
+        return await self._depth()
+
+    async def _depth(self) -> int:
+        return (await self._channel.glance(self._reader.queue)).ready
+
+    def _receive(self, received: Received) -> None:
+        self._page.append(received)
+        self._arrived.set()
+
+
+class _ExactPass(_Pass):
+    def __init__(self, channel: Channel, queue: str, patience: float) -> None:
+        super().__init__(channel, queue)
+        self._patience = patience
+
+    async def close(self) -> None:
+        try:
+            await self._put_back_in_order()
+        finally:
+            await super().close()
+
+    async def _total(self) -> int:
+        if depth := await self._depth():
+            return depth
+        # A queue with no leader is counted as empty too, but takes no consumer.
+        await self._reader.start(1)
+        await self._reader.stop()
+        return await self._depth() + len(self._page)
+
+    async def _depth(self) -> int:
+        return (await self._channel.count(self._reader.queue, self._patience)).ready
+
+    async def _put_back_in_order(self) -> None:
         # What is given back goes behind what was given back before, so all of that must go round too.
         while self._page and self._page[-1].redelivered:
             await self.next_page()
@@ -75,20 +109,13 @@ class _Pass:
             self._channel.pika.basic_nack(held[count - 1], multiple=True, requeue=True)
             # It merges steps once 32 commands await its disk. The first may stand behind any number of acks.
             if in_sight and (step % _STEPS_AT_ONCE == 0 or count == len(held)):
-                in_sight = await self._fills_to(before + count, patience)
+                in_sight = await self._fills_to(before + count)
 
-    async def _fills_to(self, depth: int, patience: float) -> bool:
+    async def _fills_to(self, depth: int) -> bool:
         """Requeueing is not confirmed, so watch for it; not for ever, as someone else may be reading."""
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + self._patience
         while await self._depth() < depth:
             if time.monotonic() > deadline:
                 return False
             await asyncio.sleep(0.002)
         return True
-
-    async def _depth(self) -> int:
-        return (await self._channel.count(self._reader.queue)).ready
-
-    def _receive(self, received: Received) -> None:
-        self._page.append(received)
-        self._arrived.set()

@@ -2,7 +2,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 
 from mqdelay._clock import Clock
-from mqdelay._errors import Unsupported
+from mqdelay._errors import Unavailable, Unsupported
 from mqdelay.backends.admin import Finding, Stats
 from mqdelay.backends.rabbitmq.admin import census
 from mqdelay.backends.rabbitmq.admin.canary import send_round
@@ -10,7 +10,7 @@ from mqdelay.backends.rabbitmq.admin.dead_letters import read_dead
 from mqdelay.backends.rabbitmq.admin.diagnosis import Diagnosis
 from mqdelay.backends.rabbitmq.admin.discard import start_discarding, stop_discarding, unbind
 from mqdelay.backends.rabbitmq.admin.management import Management, NoManagement
-from mqdelay.backends.rabbitmq.admin.probe import MISSING, Probe
+from mqdelay.backends.rabbitmq.admin.probe import BUSY, MISSING, Probe
 from mqdelay.backends.rabbitmq.forwarder import Forwarder
 from mqdelay.backends.rabbitmq.link import Link
 from mqdelay.backends.rabbitmq.routing import Router
@@ -63,6 +63,10 @@ class RabbitAdmin:
     async def remove(self, inbox: Inbox) -> None:
         if not await self.inboxes([inbox]):
             return
+        async with Probe(self._link) as probe:
+            ready = await probe.queue(self._topology.name(to_ready(inbox)))
+        if ready == BUSY or ready.consumers:  # An earlier count may have missed them.
+            raise Unavailable(f"group {inbox.group!r} may still be consuming {inbox.topic}: try again")
         destinations = [to_ready(inbox), to_dead(inbox)]
         await start_discarding(self._link, self._topology, destinations)
         bindings = [d for d in self._topology.inbox(inbox).declarations if isinstance(d, Binding)]

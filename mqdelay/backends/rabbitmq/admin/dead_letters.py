@@ -25,7 +25,7 @@ class UnreadableLetter(RabbitDelivery, Unreplayable):
 async def read_dead(
     link: Link, queue: str, inbox: Inbox, send: Callable[[Envelope, str], Awaitable[None]]
 ) -> AsyncGenerator[RabbitDelivery, None]:
-    async with aclosing(read_through(link, queue, keep_order=True)) as pages:
+    async with aclosing(read_through(link, queue, exact=True)) as pages:
         async for page in pages:
             for received in page:
                 yield _to_letter(received, inbox, send)

@@ -15,12 +15,16 @@ class Sighting(NamedTuple):
 
 
 MISSING = Sighting(False, 0, 0)
+BUSY = Sighting(True)
+
+_PATIENCE_AFTER_A_BUSY_QUEUE = 0.5
 
 
 class Probe:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._channel: Channel | None = None
+        self._patience = link.timeout
 
     async def __aenter__(self) -> Self:
         await self.channel()
@@ -42,9 +46,10 @@ class Probe:
 
     async def queue(self, name: str) -> Sighting:
         try:
-            return Sighting(True, *await (await self.channel()).count(name))
+            return Sighting(True, *await (await self.channel()).count(name, self._patience))
         except Uncounted:
-            return Sighting(True)
+            self._patience = _PATIENCE_AFTER_A_BUSY_QUEUE  # There may be a hundred more.
+            return BUSY
         except BrokerRefusal as refusal:
             return MISSING if refusal.code == NOT_FOUND and "no queue" in str(refusal) else Sighting(None)
 
