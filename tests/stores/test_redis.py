@@ -35,7 +35,7 @@ class SecureRedis(Redis):
 @pytest.fixture
 def raw(server):
     """The driver. Settings that a test changes are put back."""
-    with redis.Redis.from_url(server.url) as raw:
+    with redis.Redis.from_url(server.url, socket_timeout=120) as raw:
         settings = raw.config_get("maxmemory", "maxmemory-policy", "appendonly", "notify-keyspace-events")
         yield raw
         for name, value in settings.items():
@@ -159,7 +159,7 @@ async def test_a_replica_that_has_fallen_behind_is_never_believed(site, mq, own_
     former = own_server(Redis())
     url = site.url.replace("redis://", former.url.removesuffix("/0") + ",")
     connected = await site.client(url)
-    with redis.Redis.from_url(former.url) as raw:
+    with redis.Redis.from_url(former.url, socket_timeout=120) as raw:
         raw.replicaof("127.0.0.1", free_port())
 
     await declare(mq)

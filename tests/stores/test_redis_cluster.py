@@ -41,7 +41,7 @@ async def nodes(own_server):
     with ExitStack() as stack:
         nodes = {
             port: stack.enter_context(
-                redis.Redis(LOOPBACK, port, decode_responses=True, protocol=2, retry=None)
+                redis.Redis(LOOPBACK, port, decode_responses=True, protocol=2, retry=None, socket_timeout=120)
             )
             for port in cluster.ports
         }
