@@ -61,7 +61,7 @@ services:
     volumes:
       - rocketmq:/data
     healthcheck:
-      test: [CMD, bash, -c, ": < /dev/tcp/127.0.0.1/8081"]
+      test: [CMD, test, -e, /tmp/ready]
       interval: 2s
       retries: 60
 

@@ -66,7 +66,7 @@ class RocketMQ(Server):
         super().start_again(wait)
 
     def is_ready(self) -> bool:
-        return self.logs().count("rocketmq-proxy startup successfully") >= self._boots
+        return self.logs().count("RocketMQ is ready") >= self._boots
 
     def shell(self, script: str) -> str:
         """Run a script where mqadmin is. Each mqadmin starts a JVM."""
