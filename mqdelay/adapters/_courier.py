@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from mqdelay._clock import to_datetime
 from mqdelay._errors import (
     ConfigurationError,
-    InvalidArgument,
     MqdelayError,
     NotSent,
     OutcomeUnknown,
@@ -24,13 +23,11 @@ from mqdelay._errors import (
 from mqdelay._outgoing import Receipt
 from mqdelay.adapters._driver import Driver, Line
 from mqdelay.adapters._job import Job, clock
-from mqdelay.backends.rabbitmq import wire
 from mqdelay.backends.rabbitmq.connection import ACCESS_REFUSED, NOT_FOUND, BrokerRefusal
 from mqdelay.backends.rabbitmq.declaring import Declarer
-from mqdelay.backends.rabbitmq.forwarder import Forwarder
-from mqdelay.backends.rabbitmq.passing import resent
+from mqdelay.backends.rabbitmq.parked import way_onward
 from mqdelay.backends.rabbitmq.routing import Router
-from mqdelay.backends.rabbitmq.topology import TO_HEADER, Part
+from mqdelay.backends.rabbitmq.topology import Part
 
 _log = logging.getLogger("mqdelay")
 _SILENCE = "the broker does not answer"
@@ -143,17 +140,19 @@ class Courier:
                 if (taken := await line.get(parked)) is None:
                     return
                 tag, letter = taken
-                # What is not for an exchange, or cannot go on, returns to the queue with the channel's close.
-                with suppress(wire.Unreadable, InvalidArgument, ConfigurationError):
-                    headers = letter.properties.headers or {}
-                    if Forwarder.parse(to := str(headers.get(TO_HEADER))) and wire.DUE_HEADER in headers:
-                        due_ms, parts = wire.due_time(headers, 0), list(router.parts_named_in(headers))
-                        self._declarer.declared -= {part.name for part in parts if part not in mended}
-                        mended.update(parts)
-                        await self._declare(parts)
-                        letter = letter._replace(properties=resent(letter.properties, due_ms))
-                        await self._send(Job(router, to, due_ms, letter), _Progress())
-                        await line.ack(tag)
+                # Other publishers' messages too: left at the head of the queue, they would hide the rest.
+                if (onward := way_onward(router, letter.routing_key, letter.properties)) is None:
+                    await line.reject(tag)
+                    continue
+                to, due_ms, properties, to_mend = onward
+                self._declarer.declared -= {part.name for part in to_mend if part not in mended}
+                mended.update(to_mend)
+                with suppress(ConfigurationError):  # It returns to the queue with the channel's close.
+                    await self._declare(to_mend)
+                    await self._send(
+                        Job(router, to, due_ms, letter._replace(properties=properties)), _Progress()
+                    )
+                    await line.ack(tag)
         finally:
             await line.release()
 

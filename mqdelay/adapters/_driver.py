@@ -35,6 +35,9 @@ class Line(DeclaringChannel, Protocol):
 
     async def ack(self, tag: int) -> None: ...
 
+    async def reject(self, tag: int) -> None:
+        """Have the broker dead-letter it."""
+
 
 class Driver(Protocol):
     async def channel(self) -> Line: ...

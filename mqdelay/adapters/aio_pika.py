@@ -128,6 +128,9 @@ class _Line:
     async def ack(self, tag: int) -> None:
         await self.request("basic_ack", delivery_tag=tag)
 
+    async def reject(self, tag: int) -> None:
+        await self.request("basic_reject", delivery_tag=tag, requeue=False)
+
     async def release(self) -> None:
         if self.is_open:
             with suppress(Disconnected, BrokerRefusal, TimeoutError), _translated():

@@ -129,6 +129,10 @@ class _Line:
         with _translated():
             self._channel.basic_ack(tag)
 
+    async def reject(self, tag: int) -> None:
+        with _translated():
+            self._channel.basic_reject(tag, requeue=False)
+
     async def release(self) -> None:
         if self.is_open:
             with suppress(exceptions.AMQPError):

@@ -173,6 +173,29 @@ async def test_it_mends_what_was_deleted_and_sends_parked_messages_on(theirs, pr
 
 
 @once
+async def test_parked_messages_of_other_kinds_do_not_hide_its_own(theirs, program, monkeypatch):
+    monkeypatch.setattr(_courier, "_SWEEP_EVERY_SECONDS", 0)
+    monkeypatch.setattr(_courier, "_SWEEP_LIMIT", 1)
+    got = await theirs.listen()
+    await program.publish(b"before", delay="1h")
+    for body, headers in [
+        (b"for a missing group", {"mqdelay-to": "ready.a:order", "mqdelay-due": 1}),
+        (b"unreadable", {"mqdelay-to": "topics", "mqdelay-due": "tomorrow"}),
+        (b"for a topic", {"mqdelay-to": "topics", "mqdelay-due": 1}),
+        (b"missed", {"mqdelay-to": "out.events", "mqdelay-due": 1}),
+    ]:
+        await theirs.publish("mqdelay.parked", body, headers=headers)
+
+    async def arrived():
+        await program.publish(b"other", delay="1h")
+        return got.bodies == [b"missed"]
+
+    await eventually(arrived)
+    for queue in ["mqdelay.parked", "mqdelay.unreadable", "mqdelay.unclaimed.order"]:
+        await theirs.wait_for_depth(queue, 1)
+
+
+@once
 async def test_a_channel_closed_under_many_publishes_spares_the_connection(theirs, program):
     got = await theirs.listen()
     await program.publish(b"before", delay="1h")

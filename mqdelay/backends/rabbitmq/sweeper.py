@@ -6,20 +6,17 @@ import time
 from contextlib import aclosing, suppress
 from functools import partial
 
-from mqdelay._errors import ConfigurationError, InvalidArgument, MqdelayError
-from mqdelay._limits import check_name
+from mqdelay._errors import ConfigurationError, MqdelayError
 from mqdelay.backends.background import cancel_and_wait, spawn
-from mqdelay.backends.rabbitmq import wire
 from mqdelay.backends.rabbitmq.connection import NOT_FOUND, BrokerRefusal
-from mqdelay.backends.rabbitmq.forwarder import Forwarder
 from mqdelay.backends.rabbitmq.link import Link
 from mqdelay.backends.rabbitmq.pages import read_through
-from mqdelay.backends.rabbitmq.passing import resent
+from mqdelay.backends.rabbitmq.parked import way_onward
 from mqdelay.backends.rabbitmq.publisher import Publisher
 from mqdelay.backends.rabbitmq.reader import Received
 from mqdelay.backends.rabbitmq.routing import Router
 from mqdelay.backends.rabbitmq.standing_reader import StandingReader
-from mqdelay.backends.rabbitmq.topology import TO_HEADER, TO_TOPICS, Part
+from mqdelay.backends.rabbitmq.topology import Part
 from mqdelay.backends.seam import Inbox
 
 _log = logging.getLogger("mqdelay")
@@ -100,21 +97,11 @@ class Sweeper:
                 _log.info("Parked messages sent on from %s: %d", queue, count)
 
     async def _send_on(self, received: Received) -> asyncio.Future[None] | None:
-        headers = received.properties.headers or {}
-        to = headers.get(TO_HEADER, TO_TOPICS)
-        try:
-            if not isinstance(to, str) or (TO_HEADER in headers and wire.DUE_HEADER not in headers):
-                raise wire.Unreadable("it does not say where and when it is due")
-            due_ms, properties = wire.due_time(headers, 0), received.properties
-            properties = resent(properties, due_ms) if Forwarder.parse(to) else wire.fresh(properties)
-            parts = list(self._router.parts_named_in(headers))
-            if to == TO_TOPICS:
-                parts.append(self._topology.unclaimed(check_name("topic", received.routing_key)))
-        except (wire.Unreadable, InvalidArgument) as error:
-            _log.error("A parked message goes to %s: %s", self._topology.unreadable, error)
+        if (onward := way_onward(self._router, received.routing_key, received.properties)) is None:
             received.set_aside()
             return None
-        await self._mend(parts)
+        to, due_ms, properties, to_mend = onward
+        await self._mend(to_mend)
         route_for = partial(self._router.route, to)
         sent = self._publisher.publish(received.routing_key, received.body, properties, due_ms, route_for)
         sent.add_done_callback(lambda _: None if sent.cancelled() or sent.exception() else received.ack())

@@ -1,0 +1,41 @@
+"""Where a parked message was going, and what it found missing."""
+
+import logging
+from typing import NamedTuple
+
+from pika import BasicProperties
+
+from mqdelay._errors import InvalidArgument
+from mqdelay._limits import check_name
+from mqdelay.backends.rabbitmq import wire
+from mqdelay.backends.rabbitmq.forwarder import Forwarder
+from mqdelay.backends.rabbitmq.passing import resent
+from mqdelay.backends.rabbitmq.routing import Router
+from mqdelay.backends.rabbitmq.topology import TO_HEADER, TO_TOPICS, Part
+
+_log = logging.getLogger("mqdelay")
+
+
+class Onward(NamedTuple):
+    to: str
+    due_ms: int
+    properties: BasicProperties
+    to_mend: list[Part]
+
+
+def way_onward(router: Router, routing_key: str, properties: BasicProperties) -> Onward | None:
+    """None if it has none, and must be set aside."""
+    headers = properties.headers or {}
+    to = headers.get(TO_HEADER, TO_TOPICS)
+    try:
+        if not isinstance(to, str) or (TO_HEADER in headers and wire.DUE_HEADER not in headers):
+            raise wire.Unreadable("it does not say where and when it is due")
+        due_ms = wire.due_time(headers, 0)
+        properties = resent(properties, due_ms) if Forwarder.parse(to) else wire.fresh(properties)
+        parts = list(router.parts_named_in(headers))
+        if to == TO_TOPICS:
+            parts.append(router.topology.unclaimed(check_name("topic", routing_key)))
+    except (wire.Unreadable, InvalidArgument) as error:
+        _log.error("A parked message goes to %s: %s", router.topology.unreadable, error)
+        return None
+    return Onward(to, due_ms, properties, parts)
