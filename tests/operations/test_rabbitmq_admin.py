@@ -8,7 +8,7 @@ import pytest
 from mqdelay import Outgoing, Retry, Unavailable, Unsupported
 from mqdelay.admin import Tally
 from mqdelay.backends.seam import Envelope
-from tests.operations.helpers import kill, ladders, newest_rabbitmq, plain_channel, vhost
+from tests.operations.helpers import at_level, kill, ladders, newest_rabbitmq, plain_channel, vhost
 from tests.support import Recorder, declare, eventually
 
 
@@ -98,6 +98,20 @@ async def test_a_dead_queue_with_no_leader_is_not_taken_for_empty(site, server, 
     await bury(mq, 1)
     with server.leaderless_queue(vhost(site), "mqdelay.dead.a:order"), pytest.raises(Unavailable):
         await listed(admin)
+
+
+# Later versions list a queue as down only when its nodes are.
+@pytest.mark.targets("rabbitmq-3.10")
+async def test_a_queue_that_is_down_is_unknown_and_a_fault(site, server, mq, admin):
+    async def dead_counts_are(counts):
+        return [group.dead for group in (await admin.stats()).groups] == counts
+
+    await bury(mq, 1)
+    with server.leaderless_queue(vhost(site), "mqdelay.dead.a:order"):
+        await eventually(lambda: dead_counts_are([None]))
+        faults = at_level(await admin.doctor(), "fault")
+    assert any("no leader" in fault and fault.endswith(": mqdelay.dead.a:order") for fault in faults)
+    await eventually(lambda: dead_counts_are([1]))
 
 
 @ladders

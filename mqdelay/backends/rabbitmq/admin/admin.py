@@ -10,7 +10,7 @@ from mqdelay.backends.rabbitmq.admin.dead_letters import read_dead
 from mqdelay.backends.rabbitmq.admin.diagnosis import Diagnosis
 from mqdelay.backends.rabbitmq.admin.discard import start_discarding, stop_discarding, unbind
 from mqdelay.backends.rabbitmq.admin.management import Management, NoManagement
-from mqdelay.backends.rabbitmq.admin.probe import BUSY, MISSING, Probe
+from mqdelay.backends.rabbitmq.admin.probe import MISSING, UNCOUNTED, Probe
 from mqdelay.backends.rabbitmq.forwarder import Forwarder
 from mqdelay.backends.rabbitmq.link import Link
 from mqdelay.backends.rabbitmq.routing import Router
@@ -41,9 +41,11 @@ class RabbitAdmin:
     async def inboxes(self, named: Sequence[Inbox] = ()) -> Sequence[Inbox]:
         async with Probe(self._link) as probe:  # If the broker is down, that is the error to give.
             if named:
-                return [inbox for inbox in named if await census.count_inbox(probe, self._topology, inbox)]
+                return [
+                    inbox for inbox in named if await census.count_inbox(probe.queue, self._topology, inbox)
+                ]
             try:
-                return census.inboxes_among(self._topology, await census.queue_names(self._management))
+                return census.inboxes_among(self._topology, await census.list_queues(self._management))
             except NoManagement as reason:
                 raise Unsupported(census.way_out(reason)) from None
 
@@ -65,7 +67,7 @@ class RabbitAdmin:
             return
         async with Probe(self._link) as probe:
             ready = await probe.queue(self._topology.name(to_ready(inbox)))
-        if ready == BUSY or ready.consumers:  # An earlier count may have missed them.
+        if ready == UNCOUNTED or ready.consumers:  # An earlier count may have missed them.
             raise Unavailable(f"group {inbox.group!r} may still be consuming {inbox.topic}: try again")
         destinations = [to_ready(inbox), to_dead(inbox)]
         await start_discarding(self._link, self._topology, destinations)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mqdelay.backends.rabbitmq.admin.census import inboxes_among, rungs, suffixes
+from mqdelay.backends.rabbitmq.admin.census import REPLICA_COLUMNS, inboxes_among, is_down, rungs, suffixes
 from mqdelay.backends.rabbitmq.admin.management import Management
 from mqdelay.backends.rabbitmq.forwarder import Forwarder
 from mqdelay.backends.rabbitmq.ladder import Ladder
@@ -24,7 +24,7 @@ class Listing:
 
     @classmethod
     async def fetch(cls, management: Management) -> "Listing":
-        queues = await management.get("queues", _QUEUE_COLUMNS)
+        queues = await management.get("queues", f"{_QUEUE_COLUMNS},{REPLICA_COLUMNS}")
         exchanges = await management.get("exchanges", "name,arguments")
         bindings: dict[tuple[str, str, str], list[Mapping[str, Any]]] = {}
         for b in await management.get("bindings"):
@@ -72,6 +72,9 @@ class Listing:
     def unforwarded(self, router: Router) -> dict[str, int]:
         """For each queue, the due messages that no next queue has taken yet."""
         return {name: n for name in self._own(router) if (n := self.queues[name].get("messages_dlx"))}
+
+    def down(self, router: Router) -> set[str]:
+        return {name for name in self._own(router) if is_down(self.queues[name])}
 
     def _own(self, router: Router) -> list[str]:
         return [name for name in self.queues if name.startswith(router.topology.name(""))]

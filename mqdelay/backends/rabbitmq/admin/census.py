@@ -3,17 +3,19 @@
 Names come from the management API, where there is one. Numbers come from AMQP, since the API's lag.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import cast
+from typing import Any, cast
 
 from mqdelay.backends.admin import GroupStats, Stats
 from mqdelay.backends.rabbitmq.admin.management import NAME_IT, Management, NoManagement
-from mqdelay.backends.rabbitmq.admin.probe import MISSING, Probe, Sighting
+from mqdelay.backends.rabbitmq.admin.probe import MISSING, UNCOUNTED, Probe, Sighting
 from mqdelay.backends.rabbitmq.ladder import Ladder
 from mqdelay.backends.rabbitmq.plugin import Plugin
 from mqdelay.backends.rabbitmq.topology import Queue, Topology, to_dead, to_ready
 from mqdelay.backends.seam import Inbox
+
+REPLICA_COLUMNS = "type,leader,members,online"
 
 
 def way_out(reason: NoManagement) -> str:
@@ -38,14 +40,23 @@ def rungs(topology: Topology) -> list[Queue]:
     return [d for part in Ladder(topology).parts() for d in part.declarations if isinstance(d, Queue)]
 
 
-async def queue_names(management: Management) -> set[str]:
-    return {queue["name"] for queue in await management.get("queues", "name")}
+async def list_queues(management: Management) -> dict[str, Mapping[str, Any]]:
+    return {queue["name"]: queue for queue in await management.get("queues", f"name,{REPLICA_COLUMNS}")}
 
 
-async def count_inbox(probe: Probe, topology: Topology, inbox: Inbox) -> GroupStats | None:
+def is_down(queue: Mapping[str, Any]) -> bool:
+    """Whether a listed quorum queue has lost its leader, or most of its members."""
+    online, members = queue.get("online") or [], queue.get("members") or []
+    is_led = queue.get("leader") in online and 2 * len(online) > len(members)
+    return queue.get("type") == "quorum" and not is_led
+
+
+async def count_inbox(
+    look: Callable[[str], Awaitable[Sighting]], topology: Topology, inbox: Inbox
+) -> GroupStats | None:
     """None if it does not exist."""
-    ready = await probe.queue(topology.name(to_ready(inbox)))
-    dead = await probe.queue(topology.name(to_dead(inbox)))
+    ready = await look(topology.name(to_ready(inbox)))
+    dead = await look(topology.name(to_dead(inbox)))
     return None if ready == dead == MISSING else GroupStats(*inbox, ready.ready, dead.ready, ready.consumers)
 
 
@@ -53,17 +64,20 @@ async def take_census(
     probe: Probe, management: Management, topology: Topology, named: Sequence[Inbox]
 ) -> Stats:
     try:
-        listed, note = await queue_names(management), None
+        listed, note = await list_queues(management), None
     except NoManagement as reason:
         listed, note = None, way_out(reason)
 
     async def look(queue: str) -> Sighting:
-        # The broker logs an error for each name that it does not have.
-        return await probe.queue(queue) if listed is None or queue in listed else MISSING
+        if listed is None:
+            return await probe.queue(queue)
+        if queue not in listed:  # The broker logs an error for each name that it does not have.
+            return MISSING
+        return UNCOUNTED if is_down(listed[queue]) else await probe.queue(queue)  # AMQP would say 0.
 
     inboxes = sorted(named) if listed is None else inboxes_among(topology, listed)
     topics = {inbox.topic for inbox in named} if listed is None else suffixes(topology, "unclaimed", listed)
-    groups = [group for inbox in inboxes if (group := await count_inbox(probe, topology, inbox))]
+    groups = [group for inbox in inboxes if (group := await count_inbox(look, topology, inbox))]
     unclaimed = {topic: (await look(topology.unclaimed(topic).name)).ready for topic in sorted(topics)}
     unsorted = (await look(topology.parked)).ready
     by_rung = {cast(int, r.arguments["x-message-ttl"]): (await look(r.name)).ready for r in rungs(topology)}

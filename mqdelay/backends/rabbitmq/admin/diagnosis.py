@@ -40,12 +40,14 @@ class Diagnosis:
         self._clock = clock
 
     async def make(self) -> list[Finding]:
-        findings = [*await self._version(), *await self._permissions(), *await self._users_exchange()]
+        findings = await self._version()
         try:
             asked_ms = self._clock.now_ms()
             listing = await Listing.fetch(self._management)
+            findings += self._skew(asked_ms)
+            if outages := await self._outages(listing):
+                return findings + outages  # With no majority, what declares anything would only time out.
             findings += [
-                *self._skew(asked_ms),
                 *await self._topology_as_listed(listing),
                 *await self._policies(listing),
                 *await self._stalls(listing),
@@ -59,6 +61,7 @@ class Diagnosis:
                 if self._management.is_named
                 else Finding("unknown", text, f"Enable rabbitmq_management, and {NAME_IT}")
             )
+        findings += [*await self._permissions(), *await self._users_exchange()]
         return list(dict.fromkeys(findings))
 
     async def _version(self) -> list[Finding]:
@@ -139,6 +142,13 @@ class Diagnosis:
     def _unused(self) -> Finding:
         where = f"namespace {self._topology.namespace!r} in virtual host {self._management.vhost!r}"
         return Finding("warning", f"Nothing has used {where}", "Check the URL, unless this is a first run")
+
+    async def _outages(self, listing: Listing) -> list[Finding]:
+        if down := listing.down(self._router):  # One that is new, or is electing a leader, looks the same.
+            await asyncio.sleep(_STATISTICS_LAG_SECONDS)
+            down &= (await Listing.fetch(self._management)).down(self._router)
+        text = f"Queues with no leader or no majority, whose messages wait: {some_of(sorted(down), 3)}"
+        return [Finding("fault", text, "Bring their nodes back, or end the partition")] if down else []
 
     async def _policies(self, listing: Listing) -> list[Finding]:
         # A policy also catches what is declared later: any rung, and the queues of any new group.

@@ -15,7 +15,7 @@ class Sighting(NamedTuple):
 
 
 MISSING = Sighting(False, 0, 0)
-BUSY = Sighting(True)
+UNCOUNTED = Sighting(True)
 
 _PATIENCE_AFTER_A_BUSY_QUEUE = 0.5
 
@@ -49,7 +49,7 @@ class Probe:
             return Sighting(True, *await (await self.channel()).count(name, self._patience))
         except Uncounted:
             self._patience = _PATIENCE_AFTER_A_BUSY_QUEUE  # There may be a hundred more.
-            return BUSY
+            return UNCOUNTED
         except BrokerRefusal as refusal:
             return MISSING if refusal.code == NOT_FOUND and "no queue" in str(refusal) else Sighting(None)
 
