@@ -21,7 +21,9 @@ class Database(ExitStack):
     def connect(self, autocommit=False, **options):
         if self.is_sqlite:
             path, level = self.url.removeprefix("sqlite:///"), None if autocommit else ""
-            connection = sqlite3.connect(path, 30, isolation_level=level, check_same_thread=False, **options)
+            connection = sqlite3.connect(
+                path, timeout=30, isolation_level=level, check_same_thread=False, **options
+            )
         else:
             connection = psycopg.connect(self.url, autocommit=autocommit, **options)
         return self.enter_context(closing(connection))
