@@ -67,7 +67,7 @@ PARTS = {
     ],
     "scaling": [
         Step("burst-two-workers", _SERVERS),
-        Step("burst-x10", _SERVERS),
+        Step("burst-x10", _SERVERS, runs=3),
         Step("steady-x10", _SERVERS),
         Step("backlog", [*_STORES, *_MEMORY]),
     ],
