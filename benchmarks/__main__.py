@@ -27,7 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("names", nargs="*", help="parts or workloads (default: every part); or show; or report")
     add("--only", type=lambda text: text.split(","), help="contenders, separated by commas")
-    add("--runs", type=int, help="runs of each (default: 3 or 5 for the targets, else 1)")
+    add("--runs", type=int, help="runs of each (default: 3 to 7 for the targets)")
     add("--scale", type=float, default=1, help="multiplies every size, up to 1; the figures are not kept")
     add("--profile", type=Path, metavar="FOLDER", help="write cProfile's files; the figures are not kept")
     add("--results", type=Path, default=ROOT / "benchmarks/results.json", metavar="FILE")

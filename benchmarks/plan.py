@@ -42,7 +42,7 @@ _MEMORY = ["mqdelay-heap", "mqdelay-wheel"]
 
 PARTS = {
     "targets": [
-        Step("burst", [*_RABBITMQ, "pika", "aio-pika", "celery"], runs=3),
+        Step("burst", [*_RABBITMQ, "pika", "aio-pika", "celery"], runs=7),
         Step("round-delay", [*_RABBITMQ, "pika", "aio-pika"], runs=3),
         Step("blocking", ["mqdelay-blocking", "celery"], runs=5),
         Step("burst", _PLUGIN, runs=3),
