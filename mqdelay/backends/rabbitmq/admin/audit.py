@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mqdelay.backends.rabbitmq.admin.census import REPLICA_COLUMNS, inboxes_among, is_down, rungs, suffixes
+from mqdelay.backends.rabbitmq.admin.census import inboxes_among, is_down, list_queues, rungs, suffixes
 from mqdelay.backends.rabbitmq.admin.management import Management
 from mqdelay.backends.rabbitmq.forwarder import Forwarder
 from mqdelay.backends.rabbitmq.ladder import Ladder
 from mqdelay.backends.rabbitmq.routing import Router
 from mqdelay.backends.rabbitmq.topology import Binding, Declaration, Part, Queue
 
-_QUEUE_COLUMNS = "name,arguments,policy,operator_policy,effective_policy_definition,messages_dlx"
+_QUEUE_COLUMNS = ("arguments", "policy", "operator_policy", "effective_policy_definition", "messages_dlx")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,12 +24,12 @@ class Listing:
 
     @classmethod
     async def fetch(cls, management: Management) -> "Listing":
-        queues = await management.get("queues", f"{_QUEUE_COLUMNS},{REPLICA_COLUMNS}")
+        queues = await list_queues(management, *_QUEUE_COLUMNS)
         exchanges = await management.get("exchanges", "name,arguments")
         bindings: dict[tuple[str, str, str], list[Mapping[str, Any]]] = {}
         for b in await management.get("bindings"):
             bindings.setdefault((b["source"], b["destination"], b["routing_key"]), []).append(b["arguments"])
-        return cls({q["name"]: q for q in queues}, {e["name"]: e for e in exchanges}, bindings)
+        return cls(queues, {e["name"]: e for e in exchanges}, bindings)
 
     def has(self, declaration: Declaration) -> bool:
         if isinstance(declaration, Binding):

@@ -15,7 +15,7 @@ from mqdelay.backends.rabbitmq.plugin import Plugin
 from mqdelay.backends.rabbitmq.topology import Queue, Topology, to_dead, to_ready
 from mqdelay.backends.seam import Inbox
 
-REPLICA_COLUMNS = "type,leader,members,online"
+_QUEUE_COLUMNS = ("name", "type", "leader", "members", "online")
 
 
 def way_out(reason: NoManagement) -> str:
@@ -40,8 +40,9 @@ def rungs(topology: Topology) -> list[Queue]:
     return [d for part in Ladder(topology).parts() for d in part.declarations if isinstance(d, Queue)]
 
 
-async def list_queues(management: Management) -> dict[str, Mapping[str, Any]]:
-    return {queue["name"]: queue for queue in await management.get("queues", f"name,{REPLICA_COLUMNS}")}
+async def list_queues(management: Management, *more_columns: str) -> dict[str, Mapping[str, Any]]:
+    queues = await management.get("queues", ",".join([*_QUEUE_COLUMNS, *more_columns]))
+    return {queue["name"]: queue for queue in queues}
 
 
 def is_down(queue: Mapping[str, Any]) -> bool:
