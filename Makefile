@@ -46,20 +46,25 @@ soak: $(INSTALLED)
 demo: $(INSTALLED)
 	@$(BIN)/python examples/demo.py
 
-bench: $(INSTALLED) .venv-bench/.installed
+bench: $(INSTALLED) .venv-bench/.installed benchmarks/node/node_modules/.package-lock.json
 	@$(BIN)/python -m benchmarks $(ARGS)
 
 .venv-bench/.installed: benchmarks/requirements.txt
 	test -x .venv-bench/bin/pip || $(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/python -m pip install --quiet --disable-pip-version-check -r $<
+	.venv-bench/bin/python -m pip install --quiet --disable-pip-version-check --no-deps -r $<
 	@touch $@
+
+benchmarks/node/node_modules/.package-lock.json: benchmarks/node/package-lock.json
+	cd benchmarks/node && npm ci --silent --ignore-scripts
 
 lock: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv pip compile pyproject.toml --quiet --all-extras --group dev --universal \
 		--python-version 3.11 --no-header --no-annotate -o requirements-dev.txt
 	$(BIN)/uv pip compile pyproject.toml benchmarks/requirements.in --quiet --all-extras --universal \
+		--override benchmarks/overrides.txt \
 		--python-version 3.11 --no-header --no-annotate -o benchmarks/requirements.txt
+	cd benchmarks/node && npm install --silent --package-lock-only
 
 proto: $(INSTALLED)
 	$(BIN)/python -m grpc_tools.protoc -I$(SCHEMA) -o$(SCHEMA)/schema.binpb schema.proto

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from benchmarks.key_workloads import key_history, late_cancel, mass_cancel
 from benchmarks.look_up_workloads import look_ups_at_scale, warm_get
 from benchmarks.stage import Stage
+from benchmarks.worker_workloads import CASES, WORKER_WORKLOADS
 from benchmarks.workloads import backlog, blocking, burst, killed_worker, round_delay, steady
 
 
@@ -34,11 +35,12 @@ WORKLOADS: dict[str, Callable[[Stage], dict]] = {
     "key-history-unbatched": partial(key_history, per_message=1),
     "warm-get": warm_get,
     "look-ups-at-scale": look_ups_at_scale,
+    **WORKER_WORKLOADS,
 }
 
 _RABBITMQ = ["mqdelay-rabbitmq"]
 _PLUGIN = ["mqdelay-rabbitmq-4.0", "plugin"]
-_REDIS_PEERS = ["arq", "saq", "dramatiq"]
+_SLOW_PEERS = ["arq", "saq", "dramatiq", "procrastinate"]
 _SERVERS = [*_RABBITMQ, "mqdelay-redis", "mqdelay-postgres"]
 _STORES = ["mqdelay-redis", "mqdelay-postgres", "mqdelay-sqlite"]
 _MEMORY = ["mqdelay-heap", "mqdelay-wheel"]
@@ -51,8 +53,8 @@ PARTS = {
         Step("burst", _PLUGIN, runs=3),
         Step("round-delay", _PLUGIN, runs=3),
         Step("steady", _PLUGIN, runs=3),
-        Step("burst", ["mqdelay-redis", *_REDIS_PEERS], runs=3),
-        Step("burst", ["mqdelay-postgres", "procrastinate"], runs=3),
+        Step("burst", ["mqdelay-redis", "bullmq"], runs=3),
+        Step("burst", ["mqdelay-postgres", "pgqueuer"], runs=3),
         Step("memory", _RABBITMQ),
     ],
     "keys": [
@@ -65,10 +67,12 @@ PARTS = {
     "look-ups": [Step("warm-get", _RABBITMQ, runs=3), Step("look-ups-at-scale", _STORES)],
     "backends": [
         Step("steady", [*_RABBITMQ, *_STORES, "mqdelay-redis-expiry", *_MEMORY, "mqdelay-rocketmq"]),
-        Step("steady", ["pika", "celery", *_REDIS_PEERS, "procrastinate"]),
+        Step("steady", ["pika", "celery", "bullmq", "pgqueuer", *_SLOW_PEERS]),
+        Step("burst", _SLOW_PEERS),
         Step("burst", ["mqdelay-sqlite", *_MEMORY, "mqdelay-rocketmq"]),
         Step("killed-worker", [*_STORES, "mqdelay-redis-expiry"]),
     ],
+    "workers": [Step(name, [f"mqdelay-{server}" for server in case.servers]) for name, case in CASES.items()],
     "scaling": [
         Step("burst-two-workers", _SERVERS),
         Step("burst-x10", _SERVERS, runs=3),

@@ -13,6 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 BIN = ROOT / ".venv-bench/bin"
+NODE = ROOT / "benchmarks/node"
 ANSWER_TIMEOUT = 600
 
 
@@ -26,20 +27,26 @@ def install(folder: Path) -> None:
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
     pip = [BIN / "python", "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--force-reinstall"]
     subprocess.run([*pip, *folder.glob("*.whl")], cwd=folder, check=True)
-    shutil.copytree(ROOT / "benchmarks", folder / "benchmarks")
+    shutil.copytree(ROOT / "benchmarks", folder / "benchmarks", ignore=shutil.ignore_patterns("node"))
+
+
+def _command_line(command: str, profile: Path | None) -> list[str | Path]:
+    program, *arguments = command.split()
+    if program == "node":
+        return [shutil.which("node") or "node", NODE / arguments[0]]
+    script = [] if program == "python" else [BIN / program]
+    profiler = ["-m", "cProfile", "-o", profile] if profile else []
+    return [BIN / "python", *profiler, *script, *arguments]
 
 
 class Process:
     """A command and its children. `profile` is where cProfile writes, if it should run."""
 
     def __init__(self, command: str, environment: dict[str, str], log: Path, profile: Path | None = None):
-        program, *arguments = command.split()
-        script = [] if program == "python" else [BIN / program]
-        profiler = ["-m", "cProfile", "-o", profile] if profile else []
         self._command, self._log, self._profile = command, log, profile
         with log.open("w") as output:
             self._popen = subprocess.Popen(
-                [BIN / "python", *profiler, *script, *arguments],
+                _command_line(command, profile),
                 cwd=log.parent,
                 env=environment,
                 stdin=subprocess.PIPE,

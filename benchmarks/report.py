@@ -8,6 +8,7 @@ from pathlib import Path
 from benchmarks import chart, targets
 from benchmarks.results import Results, number
 from benchmarks.roster import CONTENDERS, SERVER_LABELS
+from benchmarks.worker_workloads import CASES, WORKER_COLUMNS
 
 _CPU = {"publisher_us": "Publisher, µs", "worker_us": "Worker, µs", "server_us": "Server, µs"}
 _PUBLISHING = {"publish_per_s": "Publishes/s", "publisher_us": "Publisher, µs"}
@@ -35,6 +36,7 @@ _TABLES = {
         {"killed-worker": ""},
         {"handled": "Ran, of 2,000", "reclaimed": "Over 1 s late", "duplicates": "Ran twice"},
     ),
+    "workers": ({name: case.title for name, case in CASES.items()}, WORKER_COLUMNS),
     "cancels": ({"mass-cancel": "Nine in ten", "late-cancel": "Just in time"}, _CANCELS),
     "warm-get": (
         {"warm-get": ""},

@@ -17,6 +17,8 @@ class Contender:
     """None if the producer's own process handles the messages."""
     setup: str | None = None
     options: str = ""
+    producer: str | None = None
+    """The command that publishes, if that is not producer.py with `module`."""
     tick_ms: int = 1
     """A burst's instant is a multiple of this, so that rounding is not counted as draining."""
 
@@ -37,6 +39,7 @@ def _peer(name, label, server, module=None, worker=None, **more):
 
 
 _CELERY = f"celery -A {APP}.celery worker --without-gossip --without-mingle --without-heartbeat"
+_BULLMQ_WORKER, _BULLMQ_PRODUCER = "node bullmq-worker.js", "node bullmq-producer.js"
 _SCHEMA = f"procrastinate --app {APP}.procrastinate.app schema --apply"
 
 CONTENDERS = {
@@ -51,10 +54,12 @@ CONTENDERS = {
         _peer("plugin", "aio-pika with the plugin", "rabbitmq-4.0", "aio_pika_plugin"),
         _ours("redis", "redis"),
         _ours("redis-expiry", "redis-expiry", "mqdelay, wake=expiry", options="wake=expiry"),
+        _peer("bullmq", "BullMQ, on Node", "redis", worker=_BULLMQ_WORKER, producer=_BULLMQ_PRODUCER),
         _peer("arq", "arq", "redis"),
         _peer("saq", "saq", "redis", tick_ms=1000),
         _peer("dramatiq", "Dramatiq", "redis"),
         _ours("postgres", "postgres"),
+        _peer("pgqueuer", "pgqueuer", "postgres", setup=f"python -m {APP}.pgqueuer install"),
         _peer("procrastinate", "procrastinate", "postgres", setup=_SCHEMA),
         _ours("sqlite", "sqlite"),
         _ours("rocketmq", "rocketmq", tick_ms=1000),

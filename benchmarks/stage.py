@@ -12,7 +12,6 @@ from benchmarks.processes import Process, RunFailed
 from benchmarks.roster import Contender
 
 PATIENCE_SECONDS = 45
-SHORTEST_LEAD_SECONDS = 3
 IDLE_CORES = 0.1
 
 
@@ -38,6 +37,7 @@ class Stage:
     workers: list[Process] = field(default_factory=list)
     early: int = 0
     duplicates: int = 0
+    shortest_lead_seconds: int = 3
 
     def __post_init__(self):
         self.journal = Journal(self.folder / "journal")
@@ -68,7 +68,8 @@ class Stage:
             self.publish_and_wait(self.numbers(1), "after", delay_ms=0)
 
     def new_producer(self) -> Process:
-        return self._spawn("producer", f"python -m benchmarks.producer {self.contender.module}")
+        usual = f"python -m benchmarks.producer {self.contender.module}"
+        return self._spawn("producer", self.contender.producer or usual)
 
     def start_workers(self, count: int, command: str | None = None) -> None:
         self.workers = [self._spawn("worker", command or self.contender.worker) for _ in range(count)]
@@ -98,7 +99,7 @@ class Stage:
     def instant(self, estimated_seconds: float) -> int:
         """A due time that leaves just enough room for what comes before it."""
         needed = self.needed_seconds or estimated_seconds * 1.2
-        due_ms = now_ms() + 1000 * max(SHORTEST_LEAD_SECONDS, math.ceil(needed * 1.25))
+        due_ms = now_ms() + 1000 * max(self.shortest_lead_seconds, math.ceil(needed * 1.25))
         return due_ms + -due_ms % self.contender.tick_ms
 
     def wait_for(self, numbers: Sequence[int], patience: float = PATIENCE_SECONDS) -> list[float]:

@@ -21,7 +21,7 @@ class Target(NamedTuple):
     aim: float
 
 
-_RABBITMQ, _OLDER, _REDIS_PEERS = "mqdelay-rabbitmq", "mqdelay-rabbitmq-4.0", ["arq", "saq", "dramatiq"]
+_RABBITMQ, _OLDER = "mqdelay-rabbitmq", "mqdelay-rabbitmq-4.0"
 TARGETS = [
     Target("RabbitMQ burst drain", "burst", "drain_s", _RABBITMQ, ["celery"], 5, 10),
     Target("RabbitMQ 4.0 burst drain", "burst", "drain_s", _OLDER, ["plugin"], 1, 1.5),
@@ -31,9 +31,9 @@ TARGETS = [
     Target("RabbitMQ 4.0 steady p99", "steady", "p99_ms", _OLDER, ["plugin"], 1 / 3, 1),
     Target("RabbitMQ publish", "burst", "publish_per_s", _RABBITMQ, ["pika"], 0.7, 0.9),
     Target("RabbitMQ burst drain", "burst", "drain_s", _RABBITMQ, ["pika"], 0.7, 0.9),
-    Target("Redis burst drain", "burst", "drain_s", "mqdelay-redis", _REDIS_PEERS, 3, 5),
-    Target("Redis publish", "burst", "publish_per_s", "mqdelay-redis", _REDIS_PEERS, 1.5, 3),
-    Target("PostgreSQL burst drain", "burst", "drain_s", "mqdelay-postgres", ["procrastinate"], 3, 10),
+    Target("Redis burst drain", "burst", "drain_s", "mqdelay-redis", ["bullmq"], 3, 5),
+    Target("Redis publish", "burst", "publish_per_s", "mqdelay-redis", ["bullmq"], 2, 4),
+    Target("PostgreSQL burst drain", "burst", "drain_s", "mqdelay-postgres", ["pgqueuer"], 2, 4),
 ]
 HEADINGS = ["Measure", "Against", "mqdelay", "Peer", "Ratio", "Reach", "Aim", "Met"]
 NOT_MEASURED = "not measured"

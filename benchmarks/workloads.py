@@ -19,7 +19,11 @@ def percentile(ordered: list[float], share: float) -> float:
 
 def burst(stage: Stage, count: int = 10_000, workers: int = 1, keyed: bool = False) -> dict:
     stage.start(workers)
-    seconds_each = stage.warm_up(keyed)
+    return timed_burst(stage, count, stage.warm_up(keyed), keyed)
+
+
+def timed_burst(stage: Stage, count: int, seconds_each: float, keyed: bool = False) -> dict:
+    """`seconds_each` is how long a publish is expected to take."""
     numbers = stage.numbers(stage.scaled(count))
     count, before = len(numbers), stage.cpu_seconds()
     due_ms = stage.instant(seconds_each * count)
