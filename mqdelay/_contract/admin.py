@@ -108,9 +108,10 @@ class Admin(Protocol):
     async def stats(self, named: Sequence[Inbox] = ()) -> Stats:
         """Count, and change nothing."""
 
-    def dead_letters(self, inbox: Inbox) -> AsyncGenerator[Delivery, None]:
-        """The dead letters that are there now, oldest first. The caller closes the generator.
+    def dead_letters(self, inbox: Inbox) -> AsyncGenerator[Sequence[Delivery] | Delivery, None]:
+        """The dead letters that are there now, oldest first, a page at a time. The caller closes this.
 
+        The caller settles a page's letters, many at once, before it asks for the next.
         `ack` drops one and `replace` replays it; both have reached the server once the generator is
         closed, and the others are as they were. A replay of a withdrawn message never runs.
         """

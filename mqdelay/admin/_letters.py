@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import partial
 from typing import Any, Literal, cast
 
 from mqdelay._client.session import Session
@@ -16,11 +17,15 @@ from mqdelay._model.clock import to_datetime
 from mqdelay._model.envelope import Envelope
 from mqdelay._model.errors import InvalidArgument, Unavailable, Unsupported
 from mqdelay._model.limits import Key, to_key
+from mqdelay._runtime.tasks import cancel_and_wait
 from mqdelay.admin._scope import Scope
 
 _log = logging.getLogger("mqdelay")
 
 Action = Literal["list", "replay", "drop"]
+
+_BATCH_SIZE, _BATCH_BYTES = 500, 1024 * 1024
+_GRACE_SECONDS = 2.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,44 +101,87 @@ class Selection:
         task = asyncio.current_task()
         assert task
         cancellations = task.cancelling()
+
+        async def stop_if_cancelled() -> None:
+            if task.cancelling() > cancellations:  # A driver may swallow one, and Ctrl-C must stop this.
+                await asyncio.sleep(0)  # One that is still pending must land here, not in the clean-up.
+                raise asyncio.CancelledError
+
+        def report(group: str, delivery: Delivery) -> None:
+            nonlocal done
+            done += 1
+            if each:
+                each(_describe(group, delivery))
+
         async with aclosing(self._matches()) as matches:
-            async for letter, delivery in matches:
-                if task.cancelling() > cancellations:  # A driver may swallow one, and Ctrl-C must stop this.
-                    await asyncio.sleep(0)  # One that is still pending must land here, not in the clean-up.
-                    raise asyncio.CancelledError
-                if not delivery.held:
-                    raise Unavailable(
-                        "the server took the dead letters back midway: none is lost, so try again"
-                    )
-                if action == "replay" and not letter.replayable:
-                    skipped += 1
-                    continue
-                if action == "replay" and await self._is_withdrawn(delivery):
-                    withdrawn += 1
-                    if not dry_run:
+            async for group, batch in matches:
+                await stop_if_cancelled()
+                chosen: list[Delivery] = []
+                for delivery in batch:
+                    if done + withdrawn + len(chosen) == self._limit:
+                        break
+                    if action == "replay" and isinstance(delivery, Unreplayable):
+                        skipped += 1
+                    else:
+                        chosen.append(_still_held(delivery))
+                if action == "replay":
+                    chosen, stale = await self._split_by_key(chosen)
+                    withdrawn += len(stale)
+                    for delivery in () if dry_run else stale:
                         delivery.ack()
+                if action == "replay" and not dry_run:
+                    await self._replay_together(chosen, partial(report, group))
                 else:
-                    if not dry_run:
-                        await self._apply(action, delivery)
-                    done += 1
-                    if each:
-                        each(letter)
+                    for delivery in chosen:
+                        await stop_if_cancelled()
+                        if action == "drop" and not dry_run:
+                            delivery.ack()
+                        report(group, delivery)
+                await stop_if_cancelled()
                 if done + withdrawn == self._limit:
                     break
         return Tally(done, skipped, withdrawn)
 
-    async def _apply(self, action: Action, delivery: Delivery) -> None:
-        if action == "replay":
-            letter, now_ms = delivery.envelope, self._session.clock.now_ms()
-            # It keeps its first due time, if that is known.
-            due_now = letter.moved_to(now_ms) if letter.origin_ms else replace(letter, due_ms=now_ms)
-            await delivery.replace(replace(due_now, attempt=1, error=None))
-        elif action == "drop":
-            delivery.ack()
+    async def _replay_together(self, batch: list[Delivery], report: Callable[[Delivery], None]) -> None:
+        """Each letter is deleted once its own copy is confirmed, whatever becomes of the others."""
+        if not batch:
+            return
+        replays = [asyncio.create_task(self._replay(delivery)) for delivery in batch]
+        try:
+            await asyncio.wait(replays)
+        except asyncio.CancelledError:
+            try:  # The copies are on their way, and a letter that stayed too would run twice.
+                await asyncio.wait(replays, timeout=_GRACE_SECONDS)
+            finally:
+                await cancel_and_wait(*replays)
+            raise
+        finally:
+            failed = {one for one in replays if not one.done() or one.cancelled() or one.exception()}
+            for delivery, replay in zip(batch, replays, strict=True):
+                if replay not in failed:
+                    report(delivery)
+        for replay in replays:
+            replay.result()
+
+    async def _replay(self, delivery: Delivery) -> None:
+        letter, now_ms = delivery.envelope, self._session.clock.now_ms()
+        # It keeps its first due time, if that is known.
+        due_now = letter.moved_to(now_ms) if letter.origin_ms else replace(letter, due_ms=now_ms)
+        due_now.attempt, due_now.error = 1, None
+        await _still_held(delivery).replace(due_now)
+
+    async def _split_by_key(self, batch: list[Delivery]) -> tuple[list[Delivery], list[Delivery]]:
+        """Those that may run, and those whose key has been cancelled or replaced."""
+        checks = {
+            index: asyncio.create_task(self._is_withdrawn(delivery))
+            for index, delivery in enumerate(batch)
+            if delivery.envelope.key is not None
+        }
+        await asyncio.gather(*checks.values(), return_exceptions=True)
+        stale = {index: batch[index] for index, check in checks.items() if check.result()}
+        return [one for index, one in enumerate(batch) if index not in stale], list(stale.values())
 
     async def _is_withdrawn(self, delivery: Delivery) -> bool:
-        if delivery.envelope.key is None:
-            return False
         try:
             return not await self._session.use().keys.is_current(delivery)
         except (KeyUnverifiable, Unsupported):  # Its worker may know, and checks again in any case.
@@ -143,22 +191,43 @@ class Selection:
         has_id = self._ids is None or envelope.id in self._ids
         return has_id and (self._keys is None or envelope.key in self._keys)
 
-    async def _matches(self) -> AsyncGenerator[tuple[DeadLetter, Delivery], None]:
+    async def _matches(self) -> AsyncGenerator[tuple[str, list[Delivery]], None]:
         admin, found = self._session.use().admin, False
         hidden: list[LettersHidden] = []
         for inbox in await self._scope.inboxes(admin):
             try:
-                async with aclosing(admin.dead_letters(inbox)) as deliveries:
-                    async for delivery in deliveries:
-                        if self._is_chosen(delivery.envelope):
+                async with aclosing(admin.dead_letters(inbox)) as pages:
+                    async for page in pages:
+                        page = page if isinstance(page, Sequence) else [page]
+                        for batch in _in_batches(one for one in page if self._is_chosen(one.envelope)):
                             found = True
-                            yield _describe(inbox.group, delivery), delivery
+                            yield inbox.group, batch
             except LettersHidden as reason:
                 hidden.append(reason)
         if hidden and not found:  # "None" would be a guess.
             raise Unavailable(f"no dead letter is in sight, but there may be some. {hidden[0]}")
         if hidden:
             _log.warning("There may be more dead letters than these. %s", hidden[0])
+
+
+def _in_batches(deliveries: Iterable[Delivery]) -> Iterator[list[Delivery]]:
+    """Each is small enough to be stored well within the client's timeout."""
+    batch: list[Delivery] = []
+    size = 0
+    for delivery in deliveries:
+        batch.append(delivery)
+        size += len(delivery.envelope.body)
+        if len(batch) == _BATCH_SIZE or size >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _still_held(delivery: Delivery) -> Delivery:
+    if not delivery.held:
+        raise Unavailable("the server took the dead letters back midway: none is lost, so try again")
+    return delivery
 
 
 def _read_keys(key: Key | Iterable[Key]) -> set[str]:

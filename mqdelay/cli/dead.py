@@ -1,3 +1,4 @@
+import sys
 from base64 import b64encode
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -93,7 +94,8 @@ def replay(
     who = operating.read_any_group(group)
 
     async def work(admin: "Admin") -> "Tally":
-        groups = () if ids or keys else (await admin.stats(who, topic)).groups or ()
+        wants_total = sys.stderr.isatty() and not (ids or keys)  # Only the progress bar shows it.
+        groups = (await admin.stats(who, topic)).groups or () if wants_total else ()
         expected = sum(group.dead or 0 for group in groups)
         total = min(expected, limit or expected) or None
         with _tracked("Replaying", total, "Would replay" if dry_run else "Replayed") as note:

@@ -37,15 +37,14 @@ class RocketAdmin:
         await self._proxy.retry(self._proxy.connect)
         return Stats(None, None, None, None, None, None)
 
-    async def dead_letters(self, inbox: Inbox) -> AsyncGenerator[Delivery, None]:
+    async def dead_letters(self, inbox: Inbox) -> AsyncGenerator[Sequence[Delivery], None]:
         # There is no way to look without taking, so all are taken, and those left over are stored anew.
         reader = self._open_dead_letters(inbox)
         try:
             await self._proxy.retry(self._proxy.connect)
             for broker in await self._proxy.retry(reader.join):
                 await self._take_all(reader, broker)
-            for letter in sorted(reader.renewer.held, key=lambda letter: letter.envelope.due_ms):
-                yield letter
+            yield sorted(reader.renewer.held, key=lambda letter: letter.envelope.due_ms)
         finally:
             try:
                 await _put_back(list(reader.renewer.held))

@@ -45,16 +45,16 @@ class RabbitAdmin:
         kept = KeptMessages(self._broker, exchange)
         return await kept.settle(keys, discard=discard)
 
-    async def dead_letters(self, inbox: Inbox) -> AsyncGenerator[Delivery, None]:
+    async def dead_letters(self, inbox: Inbox) -> AsyncGenerator[Sequence[Delivery], None]:
         queue = self._topology.name(to_dead(inbox))
         async with Probe(self._connector) as probe:
             if await probe.has_queue(queue) is False:
                 return
         async with aclosing(
             read_dead(self._connector, queue, inbox, self._broker.send, self._management)
-        ) as letters:
-            async for letter in letters:
-                yield letter
+        ) as pages:
+            async for page in pages:
+                yield page
 
     async def remove(self, inbox: Inbox) -> None:
         if await self.inboxes([inbox]):

@@ -31,13 +31,12 @@ async def read_dead(
     inbox: Inbox,
     send: Callable[[Envelope, str], Awaitable[None]],
     management: Management,
-) -> AsyncGenerator[RabbitDelivery, None]:
+) -> AsyncGenerator[list[RabbitDelivery], None]:
     """Ends with `LettersHidden` if a policy may be keeping others out of sight."""
     reason = await why_hidden(management, queue)
     async with aclosing(scan_queue(connector, queue, exact=True, hides=bool(reason))) as pages:
         async for page in pages:
-            for received in page:
-                yield to_letter(received, inbox, send)
+            yield [to_letter(received, inbox, send) for received in page]
     if reason:
         raise LettersHidden(reason)
 
