@@ -8,11 +8,14 @@ import inspect
 import tomllib
 import warnings
 from contextlib import closing
+from types import SimpleNamespace
 
+import aiormq
 import pika
 import pytest
 import redis.asyncio
 from aiormq import spec
+from aiormq.abc import ChannelFrame
 from grpclib.client import Channel as GrpcChannel
 from pamqp.header import ContentHeader
 from pika.adapters.asyncio_connection import AsyncioConnection
@@ -70,17 +73,36 @@ async def test_a_blocking_pika_connection_notes_a_refusal_before_later_callbacks
     assert noted == [True]
 
 
-def test_aiormq_checks_names_only_in_validate_and_encodes_properties_only_in_marshal():
+def test_aiormq_checks_names_only_in_validate():
     class Unchecked(spec.Queue.Declare):
         def validate(self):
             pass
 
-    class Encoded(spec.Basic.Properties):
-        def marshal(self):
-            return b"ours"
-
     assert b"a.*" in Unchecked(queue="a.*").marshal()
-    assert ContentHeader(properties=Encoded()).marshal().endswith(b"ours")
+
+
+@on_rabbitmq
+async def test_aiormq_writes_what_is_queued_and_forgets_a_channel_before_it_answers_its_close(site):
+    async with await aiormq.connect(site.url) as connection:
+        channel, seen = await connection.channel(), []
+        put_nowait = connection.write_queue.put_nowait
+
+        def publish(exchange):
+            frames = [spec.Basic.Publish(exchange=exchange), ContentHeader()]
+            payload = ChannelFrame.marshall(channel.number, frames).payload
+            put_nowait(SimpleNamespace(payload=payload, should_close=False, should_drain=True, drain=list))
+
+        channel.confirmations[1] = answer = asyncio.Future()
+        publish("")
+        assert isinstance(await answer, spec.Basic.Ack) and not channel.confirmations
+
+        connection.write_queue.put_nowait = lambda frame: (
+            seen.append(connection.channels.get(channel.number)) or put_nowait(frame)
+        )
+        publish("missing")
+        with pytest.raises(aiormq.ChannelNotFoundEntity):
+            await channel.closing
+        assert seen == [None]
 
 
 @pytest.mark.targets("redis")

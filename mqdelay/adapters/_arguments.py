@@ -14,6 +14,7 @@ from mqdelay._model.limits import MAX_LABEL_BYTES, check_namespace
 from mqdelay._model.outgoing import due_time
 from mqdelay.adapters._driver import AmqpMessage
 from mqdelay.backends.rabbitmq.topology.forwarder import Forwarder
+from mqdelay.backends.rabbitmq.topology.ladder import is_slight_hold_up
 from mqdelay.backends.rabbitmq.topology.pass_through import (
     DELAY_HEADER,
     DELIVERY_TIME_HEADER,
@@ -33,6 +34,8 @@ class Request(NamedTuple):
     forwarder: Forwarder
     """The shared forwarder of the exchange that it goes to."""
     due_ms: int
+    wait_ms: int
+    """When it was checked."""
     amqp_message: AmqpMessage
 
     @classmethod
@@ -46,6 +49,7 @@ class Request(NamedTuple):
     ) -> "Request":
         _refuse_steering(amqp_message.properties)
         due_ms = due_time(delay, at, clock)
+        wait_ms = clock.wait_until(due_ms)
         if (
             not isinstance(amqp_message.routing_key, str)
             or len(amqp_message.routing_key.encode()) > MAX_LABEL_BYTES
@@ -57,7 +61,14 @@ class Request(NamedTuple):
             properties.encode()
         except Exception as error:  # pika raises many kinds.
             raise InvalidArgument(f"the message's properties cannot be sent: {error}") from None
-        return cls(_router(namespace), forwarder, due_ms, amqp_message._replace(properties=properties))
+        checked = AmqpMessage(amqp_message.routing_key, amqp_message.body, properties)
+        return cls(_router(namespace), forwarder, due_ms, wait_ms, checked)
+
+
+def wait_left_ms(due_ms: int, first_wait_ms: int) -> int:
+    """What is left of a wait that began earlier. After a slight hold-up, a round one stays round."""
+    left_ms = clock.wait_until(due_ms)
+    return max(left_ms, first_wait_ms) if is_slight_hold_up(first_wait_ms - left_ms, left_ms) else left_ms
 
 
 @lru_cache

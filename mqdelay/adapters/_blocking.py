@@ -2,21 +2,30 @@
 
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 
 from mqdelay._model.receipt import Receipt
 from mqdelay.adapters._arguments import Request
-from mqdelay.adapters._driver import Driver
+from mqdelay.adapters._channel_pool import ChannelPool
+from mqdelay.adapters._driver import AmqpMessage, Driver, DriverChannel, Progress
 from mqdelay.adapters._publisher import publisher_of
 
 
-class BlockingDriver:
+class BlockingDriver(ABC):
     """All of a `Driver` but `channel`. Calls take turns on the connection, each under its own deadline."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._deadline = 0.0
+        self._pool = ChannelPool(self.channel)
+
+    @abstractmethod
+    async def channel(self) -> DriverChannel: ...
+
+    async def publish(self, exchange: str, amqp_message: AmqpMessage, progress: Progress) -> bool:
+        return await self._pool.publish(exchange, amqp_message, progress)
 
     def time_left(self) -> float:
         if (left := self._deadline - time.monotonic()) <= 0:

@@ -1,12 +1,15 @@
 """The few calls in which the adapters' libraries differ."""
 
 from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from pika import BasicProperties
 
-from mqdelay._model.errors import MqdelayError
+from mqdelay._model.errors import MqdelayError, NotSent, OutcomeUnknown, PublishError, Refused
 from mqdelay.backends.rabbitmq.transport.declaring import DeclaringChannel
+
+SILENCE = "the broker does not answer"
 
 
 class Disconnected(MqdelayError):
@@ -17,6 +20,19 @@ class AmqpMessage(NamedTuple):
     routing_key: str
     body: bytes
     properties: BasicProperties
+
+
+@dataclass(slots=True)
+class Progress:
+    """What giving up on a publish now would mean."""
+
+    failure: type[PublishError] = NotSent
+    reason: str = SILENCE
+    maybe_stored: bool = False
+    """Whether an earlier try ended with no answer."""
+
+    def refused(self, reason: str) -> None:
+        self.failure, self.reason = OutcomeUnknown if self.maybe_stored else Refused, reason
 
 
 class DriverChannel(DeclaringChannel, Protocol):
@@ -41,6 +57,9 @@ class DriverChannel(DeclaringChannel, Protocol):
 
 class Driver(Protocol):
     async def channel(self) -> DriverChannel: ...
+
+    async def publish(self, exchange: str, amqp_message: AmqpMessage, progress: Progress) -> bool:
+        """Whether the broker took it. A `BrokerRefusal` is about this message, never about another."""
 
     def turn(self, seconds: float) -> AbstractAsyncContextManager[object]:
         """Waits for this call's turn on the connection. Raises `TimeoutError` when the seconds are up."""

@@ -6,23 +6,18 @@ and a publish is confirmed whatever mode that channel is in.
 
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from mqdelay._model.clock import to_datetime
 from mqdelay._model.errors import (
     ConfigurationError,
     MqdelayError,
-    NotSent,
-    OutcomeUnknown,
-    PublishError,
-    Refused,
     Unavailable,
 )
 from mqdelay._model.receipt import Receipt
-from mqdelay.adapters._arguments import Request, clock
-from mqdelay.adapters._driver import AmqpMessage, Driver, DriverChannel
+from mqdelay.adapters._arguments import Request, clock, wait_left_ms
+from mqdelay.adapters._driver import SILENCE, AmqpMessage, Driver, Progress
 from mqdelay.backends.rabbitmq.sending.forwarder_choice import ForwarderChoice
 from mqdelay.backends.rabbitmq.sending.refusals import UNEXPLAINED
 from mqdelay.backends.rabbitmq.topology.forwarder import Forwarder
@@ -39,19 +34,10 @@ from mqdelay.backends.rabbitmq.transport.connection import (
 from mqdelay.backends.rabbitmq.transport.declaring import Declarer
 
 _log = logging.getLogger("mqdelay")
-_SILENCE = "the broker does not answer"
 _RETRY_PAUSE_SECONDS = 0.1
 _SWEEP_EVERY_SECONDS = 5.0
 _SWEEP_LIMIT = 200
 _TRUST_DECLARATIONS_SECONDS = 60.0
-
-
-@dataclass(slots=True)
-class _Progress:
-    """What giving up now would mean."""
-
-    failure: type[PublishError] = NotSent
-    reason: str = _SILENCE
 
 
 class AdapterPublisher:
@@ -59,34 +45,31 @@ class AdapterPublisher:
         self._driver = driver
         self._declarer = Declarer(driver)
         self._trusted_until = 0.0
-        self._idle: list[DriverChannel] = []
-        self._abandoned: list[DriverChannel] = []
         self._next_sweep: dict[Router, float] = {}
         self._choices: dict[tuple[Router, Forwarder], ForwarderChoice] = {}
 
     async def publish(self, request: Request, seconds: float) -> Receipt:
-        id, progress = str(request.amqp_message.properties.message_id), _Progress()
+        id, progress = str(request.amqp_message.properties.message_id), Progress()
         deadline = time.monotonic() + seconds
         try:
             async with self._driver.turn(seconds):
-                wait_ms = clock.wait_until(request.due_ms)
+                wait_ms = wait_left_ms(request.due_ms, request.wait_ms)
                 route = request.router.route(await self._choose_forwarder(request, progress), wait_ms)
                 await self._send(route, request.amqp_message, progress)
         except TimeoutError:
             raise progress.failure(id, f"{progress.reason} (gave up after {seconds:g}s)") from None
         except MqdelayError as error:
-            if isinstance(error, ConfigurationError) and not _is_about_the_message(error):
+            if _is_about_the_set_up(error) and not progress.maybe_stored:
                 raise ConfigurationError(str(error)) from None
             raise progress.failure(id, str(error)) from None
         if (left := deadline - time.monotonic()) > seconds / 2:  # Otherwise a later call sweeps.
             await self._sweep_if_due(request.router, left)
         return Receipt(id, to_datetime(request.due_ms))
 
-    async def _choose_forwarder(self, request: Request, progress: _Progress) -> str:
+    async def _choose_forwarder(self, request: Request, progress: Progress) -> str:
         key, scope = request.amqp_message.routing_key, (request.router, request.forwarder)
-        if scope not in self._choices:
-            self._choices[scope] = ForwarderChoice(request.router.topology, request.forwarder)
-        choice = self._choices[scope]
+        if (choice := self._choices.get(scope)) is None:
+            choice = self._choices[scope] = ForwarderChoice(request.router.topology, request.forwarder)
         while (to := choice.known(key)) is None:
             try:
                 async with self._driver.exclusive():
@@ -96,22 +79,19 @@ class AdapterPublisher:
                 await self._driver.pause(_RETRY_PAUSE_SECONDS)
         return to
 
-    async def _send(self, route: Route, amqp_message: AmqpMessage, progress: _Progress) -> None:
+    async def _send(self, route: Route, amqp_message: AmqpMessage, progress: Progress) -> None:
         amqp_message.properties.headers = {**(amqp_message.properties.headers or {}), **route.headers}
         while True:
             try:
                 await self._declare(route.needs)
-                async with self._borrow_channel() as channel:
-                    progress.failure = OutcomeUnknown
-                    if await channel.publish(route.exchange, amqp_message):
-                        return
+                if await self._driver.publish(route.exchange, amqp_message, progress):
+                    return
                 # A queue refuses messages for a moment while another client is declaring it.
-                progress.failure = Refused
-                progress.reason = UNEXPLAINED
+                progress.refused(UNEXPLAINED)
             except Unavailable as error:
                 progress.reason = str(error)
             except BrokerRefusal as refusal:
-                progress.failure, progress.reason = Refused, str(refusal)
+                progress.refused(str(refusal))
                 if refusal.code != NOT_FOUND:
                     raise
                 self._declarer.declared.clear()
@@ -128,24 +108,6 @@ class AdapterPublisher:
                     resources for resources in resource_sets if resources.name not in declared
                 )
 
-    @asynccontextmanager
-    async def _borrow_channel(self) -> AsyncIterator[DriverChannel]:
-        """One publish to a channel: aiormq writes to one that the broker has closed, which is fatal."""
-        while self._abandoned:
-            await self._abandoned.pop().release()
-        self._idle = [channel for channel in self._idle if channel.is_open]
-        is_new = not self._idle
-        channel = await self._driver.channel() if is_new else self._idle.pop()
-        try:
-            if is_new:
-                await channel.confirm()
-            yield channel
-        except BaseException:
-            # A late answer would pass for the next publish's. This call has no time left to close it.
-            self._abandoned.append(channel)
-            raise
-        self._idle.append(channel)
-
     async def _sweep_if_due(self, router: Router, seconds: float) -> None:
         """There may be no worker to look after parked messages, and an adapter runs only when called."""
         if time.monotonic() < self._next_sweep.get(router, 0):
@@ -155,7 +117,7 @@ class AdapterPublisher:
             async with self._driver.turn(seconds):
                 await self._sweep(router)
         except (MqdelayError, TimeoutError) as error:
-            _log.warning("Cannot look after parked messages: %s", str(error) or _SILENCE)
+            _log.warning("Cannot look after parked messages: %s", str(error) or SILENCE)
             self._declarer.declared.clear()
             if isinstance(error, BrokerRefusal) and error.code == ACCESS_REFUSED:
                 self._next_sweep[router] += 600
@@ -180,15 +142,17 @@ class AdapterPublisher:
                 with suppress(ConfigurationError):  # It returns to the queue with the channel's close.
                     await self._declare(to_redeclare)
                     route = router.route(to, clock.wait_until(due_ms))
-                    await self._send(route, amqp_message._replace(properties=properties), _Progress())
+                    await self._send(route, amqp_message._replace(properties=properties), Progress())
                     await channel.ack(tag)
         finally:
             await channel.release()
 
 
-def _is_about_the_message(error: ConfigurationError) -> bool:
-    """A forged `user_id`, say. Any other refusal means that the set-up is wrong."""
-    return isinstance(error, BrokerRefusal) and error.code == PRECONDITION_FAILED
+def _is_about_the_set_up(error: MqdelayError) -> bool:
+    """A failed precondition is about the message: a forged `user_id`, say."""
+    if isinstance(error, BrokerRefusal):
+        return error.code != PRECONDITION_FAILED
+    return isinstance(error, ConfigurationError)
 
 
 def publisher_of(connection: object, new_driver: Callable[[], Driver]) -> AdapterPublisher:

@@ -3,13 +3,9 @@
 import math
 from datetime import timedelta
 
-from mqdelay.adapters._arguments import clock
-from mqdelay.backends.rabbitmq.topology.ladder import is_slight_hold_up
+from mqdelay.adapters._arguments import wait_left_ms
 
 
 def wait_left(due_ms: int, delay_ms: float | None) -> timedelta:
     """`delay_ms` is what the user asked for, if not a time. The framework may have connected since."""
-    left_ms = clock.wait_until(due_ms)
-    if delay_ms and is_slight_hold_up(math.ceil(delay_ms) - left_ms, left_ms):
-        left_ms = max(left_ms, math.ceil(delay_ms))
-    return timedelta(milliseconds=left_ms)
+    return timedelta(milliseconds=wait_left_ms(due_ms, math.ceil(delay_ms or 0)))

@@ -13,6 +13,8 @@ from mqdelay import ConfigurationError, InvalidArgument, NotSent, OutcomeUnknown
 from mqdelay.adapters import _publisher as _publisher
 from mqdelay.adapters import aio_pika as aio_pika_adapter
 from mqdelay.adapters import pika as pika_adapter
+from mqdelay.adapters._aiormq.channel import REQUESTS_AT_ONCE
+from mqdelay.adapters._aiormq.driver import AiormqDriver
 from tests.adoption.programs import PROGRAMS
 from tests.adoption.theirs import vhost
 from tests.support import eventually
@@ -32,11 +34,12 @@ async def program(request, site, theirs):
 
 
 async def stalled_program(site, theirs, name):
-    """One that has published once, through a proxy that now passes nothing on."""
+    """One that has published, through a proxy that now passes nothing on."""
     await theirs.exchange()
     proxy, program = site.enter_context(Proxy(site.url)), PROGRAMS[name]()
     await program.open(site, proxy.url)
-    await program.publish(b"before", delay="1h")
+    for _ in range(2):  # With aio-pika, the second opens the shared channel.
+        await program.publish(b"before", delay="1h")
     proxy.stall()
     return proxy, program
 
@@ -166,6 +169,91 @@ async def test_a_channel_closed_under_many_publishes_spares_the_connection(their
     assert program.is_open
 
 
+@pytest.fixture
+async def pipelining(site, theirs):
+    """The program whose messages share a channel."""
+    await theirs.exchange()
+    program = PROGRAMS["aio-pika"]()
+    await program.open(site, site.url)
+    return program
+
+
+@once
+@pytest.mark.parametrize("flaw", [{"user_id": "someone"}, {"headers": {"CC": "not a list"}}], ids=str)
+async def test_a_refusal_among_messages_with_one_id_reaches_its_caller_and_repeats_none(
+    theirs, pipelining, flaw
+):
+    got, bodies = await theirs.listen(), [b"", b"x" * 300_000, *(b"%d" % n for n in range(60))]
+    await pipelining.publish(b"y" * 300_000)
+    calls = [pipelining.publish(body, {"message_id": "same"}) for body in bodies]
+    calls.insert(30, pipelining.publish(b"no", {"message_id": "same", **flaw}))
+    outcomes = await asyncio.gather(*calls, return_exceptions=True)
+
+    assert {n: type(each) for n, each in enumerate(outcomes) if isinstance(each, Exception)} == {30: Refused}
+    await pipelining.publish(b"last")
+    expected = [b"y" * 300_000, *bodies, b"last"]
+    await eventually(lambda: set(got.bodies) == set(expected))
+    assert len(got.bodies) == len(expected)
+
+
+@once
+async def test_a_full_rung_fails_only_its_own_among_messages_with_one_id(site, server, theirs, pipelining):
+    def publish(delay, timeout):
+        return pipelining.publish(b"", {"message_id": "same"}, delay=delay, timeout=timeout)
+
+    async def is_full():
+        [outcome] = await asyncio.gather(publish("1h", "250ms"), return_exceptions=True)
+        return isinstance(outcome, Refused)
+
+    await asyncio.gather(publish("1h", "1m"), publish("2h", "1m"))
+    policy = {"pattern": "wait.1h", "definition": {"max-length": 1}, "apply-to": "queues"}
+    server.api("PUT", f"policies/{vhost(site.url)}/cap", policy)
+    await eventually(is_full)
+    calls = [call for _ in range(20) for call in (publish("1h", "500ms"), publish("2h", "1m"))]
+    outcomes = await asyncio.gather(*calls, return_exceptions=True)
+
+    assert [isinstance(outcome, PublishError) for outcome in outcomes] == [True, False] * 20
+    await theirs.wait_for_depth("mqdelay.wait.2h", 21)
+
+
+@once
+async def test_messages_survive_when_another_closes_the_channel_that_they_share(theirs, pipelining, caplog):
+    got = await theirs.listen()
+
+    async def publish_a_few(trip, lane):
+        for n in range(4):
+            await asyncio.sleep(lane % 7 / 2000)
+            await pipelining.publish(
+                b"%d %d %d" % (trip, lane, n), delay="1h" if lane % 10 == 9 else None, timeout="1m"
+            )
+
+    for trip in range(3):
+        for delay in ("1h", None):
+            await pipelining.publish(b"longer than the rest", delay=delay)
+        await theirs.channel.exchange_delete("mqdelay.level.1h")
+        await asyncio.gather(*(publish_a_few(trip, lane) for lane in range(50)))
+    await eventually(lambda: len(set(got.bodies)) == 1 + 3 * 45 * 4)
+    await theirs.wait_for_depth("mqdelay.wait.1h", 3 + 3 * 5 * 4)
+    assert pipelining.is_open
+    assert not [record.message for record in caplog.records if record.name.startswith(("aiormq", "asyncio"))]
+
+
+@once
+async def test_a_round_delay_stays_one_rung_while_it_waits_for_its_turn(theirs, pipelining):
+    await asyncio.gather(*(pipelining.publish(b"", delay="1h", timeout="30s") for _ in range(600)))
+    await theirs.wait_for_depth("mqdelay.wait.1h", 600)
+
+
+@once
+async def test_a_lost_connection_is_reported_to_every_caller(site, theirs):
+    proxy, program = await stalled_program(site, theirs, "aio-pika")
+    asyncio.get_running_loop().call_later(0.3, proxy.refuse)
+    calls = [program.publish(b"", {"message_id": "same"}, delay="1h", timeout="1m") for _ in range(300)]
+    outcomes = await asyncio.gather(*calls, return_exceptions=True)
+    assert [type(outcome) for outcome in outcomes] == [OutcomeUnknown] * 256 + [NotSent] * 44
+    assert all("connection" in str(outcome) for outcome in outcomes)
+
+
 @once
 @pytest.mark.parametrize("name", ["aio-pika", "pika"])
 async def test_a_late_answer_is_not_taken_for_the_next_publishs(site, theirs, name):
@@ -199,7 +287,7 @@ async def test_giving_up_at_any_point_spares_the_connection(site, server, theirs
     await eventually(lambda: b"last" in got.bodies)
     assert not [record.message for record in caplog.records if record.name.startswith("aiormq")]
     channels = theirs.connection.transport.connection.channels
-    await eventually(lambda: len(channels) <= 1 + aio_pika_adapter._CALLS_AT_ONCE)
+    await eventually(lambda: len(channels) <= 2 + REQUESTS_AT_ONCE)  # Theirs, and the shared one.
 
 
 @once
@@ -228,7 +316,7 @@ async def test_sweeping_gets_only_what_is_left_of_the_timeout(program, monkeypat
     async def sweep(publisher, router):
         sweeps.append(router)
 
-    for driver in (aio_pika_adapter._Driver, pika_adapter._Driver):
+    for driver in (AiormqDriver, pika_adapter._Driver):
         monkeypatch.setattr(
             driver, "turn", lambda self, s, turn=driver.turn: allowances.append(s) or turn(self, s)
         )

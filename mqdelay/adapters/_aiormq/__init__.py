@@ -1,0 +1,1 @@
+"""The adapters' driver for aiormq, the library under aio-pika."""

@@ -1,0 +1,46 @@
+"""The `Driver` of one aiormq connection."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+
+from aiormq.abc import AbstractConnection
+
+from mqdelay.adapters._aiormq.channel import AiormqChannel, Requests
+from mqdelay.adapters._aiormq.sharing import ChannelSharing
+from mqdelay.adapters._driver import AmqpMessage, Progress
+
+# The rest wait unsent, so an outage leaves no more than these in doubt.
+_CALLS_AT_ONCE = 256
+
+
+class AiormqDriver:
+    def __init__(self, connection: AbstractConnection) -> None:
+        self._connection = connection
+        self._lock = asyncio.Lock()
+        self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
+        self._requests = Requests()
+        self._sharing = ChannelSharing(self.channel)
+
+    async def channel(self) -> AiormqChannel:
+        channel = AiormqChannel(self._requests)
+        try:
+            await channel.open(self._connection)
+        except BaseException:
+            await channel.release()
+            raise
+        return channel
+
+    async def publish(self, exchange: str, amqp_message: AmqpMessage, progress: Progress) -> bool:
+        return await self._sharing.publish(exchange, amqp_message, progress)
+
+    @asynccontextmanager
+    async def turn(self, seconds: float) -> AsyncIterator[None]:
+        async with asyncio.timeout(seconds), self._turns:
+            yield
+
+    def exclusive(self) -> AbstractAsyncContextManager[object]:
+        return self._lock
+
+    async def pause(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
