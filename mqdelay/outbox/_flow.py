@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import math
+from collections.abc import Sequence
 from contextlib import suppress
 
 from mqdelay._client.session import Session
@@ -22,6 +24,8 @@ _LONGEST_WAIT_AFTER_REFUSAL_MS = 30_000
 _SEND_WITHIN = 1.25
 _LEASE = 1.5
 _STOP_WITHIN = 2
+_REST_BETWEEN_SCANS = 4
+"""In lengths of the last scan."""
 _HELD_UP = "The relay cannot use {}, so messages wait in the outbox"
 
 
@@ -39,6 +43,12 @@ class Flow:
         self._sending: dict[asyncio.Task[None], int] = {}
         """Each with the size of its body."""
         self._ended: list[Settlement] = []
+        self._successors: dict[int, int] = {}
+        """As in `Weeded`, for the claims that are not settled yet."""
+        self._unblocked: list[int] = []
+        """The successors of those that are."""
+        self._next_scan = 0.0
+        self._scan_was_full = False
         self._pump = BackgroundLoop("relay", self._pump_once, done=lambda: self._stopping)
         self._watcher = BackgroundLoop("relay's watch", self._watch)
 
@@ -108,22 +118,44 @@ class Flow:
         if settlements := list(self._ended):
             await self._source.settle(settlements)
             del self._ended[: len(settlements)]
+            for claim, failure in settlements:
+                if (successor := self._successors.pop(claim.seq, None)) and not failure:
+                    self._unblocked.append(successor)
 
     async def _claim(self) -> int:
         """Start what can be started, and say how long to sleep."""
         room = _PIPELINE_DEPTH - len(self._sending)
         if not room or sum(self._sending.values()) >= WINDOW_BYTES:
             return _LONGEST_SLEEP_MS
+        # The rows of one key go one at a time. A scan for each would pass over all the rest each time.
+        if (rest := self._next_scan - asyncio.get_running_loop().time()) > 0:
+            if self._unblocked:
+                among, self._unblocked = self._unblocked[:room], self._unblocked[room:]
+                await self._start_sending(room, among)
+                return 0
+            if self._successors and not self._scan_was_full:
+                return math.ceil(rest * 1000)
+        return await self._scan(room)
+
+    async def _scan(self, room: int) -> int:
+        now = asyncio.get_running_loop().time
+        began = now()
+        self._unblocked.clear()
         wait_ms = await self._source.wait_ms()
+        claimed = await self._start_sending(room) if wait_ms == 0 else 0
+        self._scan_was_full = claimed == room
+        self._next_scan = now() + min((now() - began) * _REST_BETWEEN_SCANS, _LONGEST_SLEEP_MS / 1000)
         if wait_ms is None:  # Whatever failed here, another relay has sent.
             self._target_trouble.end()
             return _LONGEST_SLEEP_MS
-        if wait_ms:
-            return wait_ms
+        return wait_ms or (0 if claimed else 10)  # With none, another relay has just taken them.
+
+    async def _start_sending(self, room: int, among: Sequence[int] = ()) -> int:
         timeout = self._session.timeout
         send_by = asyncio.get_running_loop().time() + timeout * _SEND_WITHIN
-        claims = await self._source.claim(room, int(timeout * _LEASE * 1000))
-        superseded = await self._source.weed(claims)
+        claims = await self._source.claim(room, int(timeout * _LEASE * 1000), among)
+        superseded, successors = await self._source.weed(claims)
+        self._successors |= successors
         for claim in claims:
             if claim.seq in superseded and claim.operation.operation != "cancel":
                 # Sending it would let a worker start an overdue message just ahead of its cancel.
@@ -133,7 +165,7 @@ class Flow:
                 task = spawn(self._forward(claim, send_by), "relay's send")
                 self._sending[task] = len(claim.operation.body or b"")
                 task.add_done_callback(self._on_sent)
-        return 0 if claims else 10  # Another relay has just taken them.
+        return len(claims)
 
     def _on_sent(self, task: asyncio.Task[None]) -> None:
         del self._sending[task]

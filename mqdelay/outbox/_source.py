@@ -40,6 +40,17 @@ class Failure(NamedTuple):
 
 Settlement = tuple[Claim, Failure | None]
 
+
+class Weeded(NamedTuple):
+    """What the later rows of their keys mean for some claims. Each row is named by its `seq`."""
+
+    superseded: set[int]
+    successors: dict[int, int]
+    """For a claim, the `replace=False` row that waits right behind it."""
+
+
+_FIRST_PAGE, _LARGEST_PAGE = 4, 10_000
+
 # The two topics that the rows of `this` row's key are filed under.
 _REPLACING = f"replace(this.topic, '{KEEP}', '')"
 _KEEPING = f"({_REPLACING} || '{KEEP}')"
@@ -57,9 +68,12 @@ class Source(ABC):
         has_earlier = f"({self._has_neighbour('<', _REPLACING)} OR {self._has_neighbour('<', _KEEPING)})"
         # A row waits until the earlier ones of its key are gone, whichever relays have them. One that a later
         # row replaces or cancels need not: a superseded publish is not sent, and cancels have no order.
-        self._claimable = f"""FROM {self._table.name} AS this
-            WHERE next_try_ms <= @now AND (key IS NULL OR {self._is_superseded} OR NOT {has_earlier})
-            ORDER BY next_try_ms, seq"""
+        self._is_claimable = (
+            f"next_try_ms <= @now AND (key IS NULL OR {self._is_superseded} OR NOT {has_earlier})"
+        )
+        self._claimable = (
+            f"FROM {self._table.name} AS this WHERE {self._is_claimable} ORDER BY next_try_ms, seq"
+        )
 
     @abstractmethod
     async def watch(self, wake: Callable[[], None]) -> None:
@@ -100,11 +114,16 @@ class Source(ABC):
         self._table.check(version)
         return 0 if claimable else wait_ms
 
-    async def claim(self, count: int, lease_ms: int) -> list[Claim]:
-        name = self._table.name
+    async def claim(self, count: int, lease_ms: int, among: Sequence[int] = ()) -> list[Claim]:
+        """With `among`, it looks only at those rows. Otherwise it passes over each that waits for another."""
+        name, claimable = self._table.name, self._claimable
+        if among:
+            # As a bare condition, the time would draw the planner to its index, and so past every row.
+            claimable = f"""FROM {name} AS this
+                WHERE seq IN ({", ".join(map(str, among))}) AND coalesce({self._is_claimable}, FALSE)"""
         chosen = f"""SELECT seq FROM (
                 SELECT seq, sum(size) OVER (ORDER BY seq) - size AS bytes_before FROM (
-                    SELECT seq, length(body) AS size {self._claimable}
+                    SELECT seq, length(body) AS size {claimable}
                     LIMIT :count {self._database.skip_locked}
                 ) AS oldest
             ) AS weighed WHERE bytes_before < {BATCH_BYTES}"""
@@ -113,41 +132,63 @@ class Source(ABC):
         [rows] = await self._run([Statement(claim, {"count": count, "lease_ms": lease_ms})], "write")
         return sorted(Claim._make((*row[:4], Operation(*row[4:]))) for row in rows)
 
-    async def weed(self, claims: Sequence[Claim]) -> set[int]:
-        """Return the `seq` of each that a later row supersedes, and delete the rows that the others outlast.
+    async def weed(self, claims: Sequence[Claim]) -> Weeded:
+        """Find those that a later row supersedes, and delete the rows that the others outlast.
 
         This is not part of the claim, since inside RETURNING, SQLite would scan.
         """
         keyed = {claim.seq: claim for claim in claims if claim.operation.key is not None}
         if not keyed:
-            return set()
+            return Weeded(set(), {})
         query = f"""SELECT seq, {self._is_superseded}, {self._has_neighbour(">", _KEEPING)}
             FROM {self._table.name} AS this WHERE seq IN ({", ".join(map(str, keyed))})"""
         [rows] = await self._run([Statement(query)], "read")
-        if followed := [keyed[seq] for seq, superseded, has_later in rows if has_later and not superseded]:
-            await self._delete_outlasted(followed)
-        return {seq for seq, superseded, _ in rows if superseded}
+        followed = [keyed[seq] for seq, superseded, has_later in rows if has_later and not superseded]
+        return Weeded(
+            {seq for seq, superseded, _ in rows if superseded}, await self._delete_outlasted(followed)
+        )
 
-    async def _delete_outlasted(self, claims: Sequence[Claim]) -> None:
+    async def _delete_outlasted(self, claims: Sequence[Claim]) -> dict[int, int]:
         """Delete the `replace=False` rows that were written while a claimed message was not yet due.
 
         The backend would have turned them down. After an outage it would take them all, since each is
         overdue by then. They go before the message is sent, so its handler sees what they committed with.
+
+        It stops at the first row of each key that stays, and returns those as `Weeded.successors`.
         """
-        name = self._table.name
-        later = f"""SELECT later.seq, later.headers FROM {name} AS this, {name} AS later
-            WHERE this.seq = ? AND this.operation <> 'cancel' AND NOT {self._is_superseded}
-                AND later.topic = {_KEEPING} AND later.key = this.key AND later.seq > this.seq
-            ORDER BY later.seq LIMIT 10000"""
-        found = await self._run([Statement(later, (claim.seq,)) for claim in claims], "read")
-        numbers = [
-            f"{seq}, {options['hold']}"
-            for claim, rows in zip(claims, found, strict=True)
-            for seq, headers in rows
-            if (options := options_in(headers))["written_ms"] < claim.operation.due_ms
-        ]
-        if numbers:
-            await self._run([Statement(f"DELETE FROM {name} WHERE seq IN ({', '.join(numbers)})")], "write")
+        successors: dict[int, int] = {}
+        page = _FIRST_PAGE
+        while claims:
+            found = await self._run([self._read_later(claim, page) for claim in claims], "read")
+            numbers, unfinished = [], []
+            for claim, rows in zip(claims, found, strict=True):
+                row = claim.operation
+                later = [(seq, headers) for seq, headers, is_same_key in rows if is_same_key]
+                for seq, headers in later:
+                    options = options_in(headers)
+                    if row.operation == "cancel" or options["written_ms"] >= row.due_ms:
+                        successors[claim.seq] = seq
+                        break
+                    numbers.append(f"{seq}, {options['hold']}")
+                if len(later) == page and claim.seq not in successors:
+                    unfinished.append(claim)
+            if numbers:
+                delete = f"DELETE FROM {self._table.name} WHERE seq IN ({', '.join(numbers)})"
+                await self._run([Statement(delete)], "write")
+            claims = unfinished
+            page = min(page * 4, _LARGEST_PAGE // max(1, len(claims)))
+        return successors
+
+    def _read_later(self, claim: Claim, count: int) -> Statement:
+        """The rows that follow it in the key index, unless it has been superseded or settled meanwhile."""
+        name, row = self._table.name, claim.operation
+        query = f"""SELECT seq, headers, topic = :topic AND key = :key FROM {name}
+            WHERE key IS NOT NULL AND (topic, key, seq) > (:topic, :key, :seq)
+                AND EXISTS (SELECT 1 FROM {name} AS this WHERE seq = :seq AND NOT {self._is_superseded})
+            ORDER BY topic, key, seq LIMIT :count"""
+        return Statement(
+            query, {"topic": row.topic_name + KEEP, "key": row.key, "seq": claim.seq, "count": count}
+        )
 
     async def settle(self, settlements: Sequence[Settlement]) -> None:
         """Delete what is done, and put off what failed. A claim that another relay took over is ignored."""

@@ -8,7 +8,7 @@ import pytest
 
 from mqdelay import Client, InvalidArgument, Outgoing
 from mqdelay.admin import Admin
-from mqdelay.outbox import Outbox, Relay
+from mqdelay.outbox import Outbox, Relay, _flow
 from tests.support import Recorder, eventually
 
 
@@ -78,3 +78,30 @@ async def test_after_an_outage_there_is_one_digest_for_each_period(database, con
 def test_keeping_the_first_needs_a_key(sqlite):
     with pytest.raises(InvalidArgument, match="give key= too"):
         Outbox(sqlite.connect()).publish("order", 1, replace=False)
+
+
+async def test_a_backlog_under_one_key_goes_in_order_without_a_scan_for_each_row(
+    database, connection, mq, monkeypatch
+):
+    scans, scan = [], _flow.Source.wait_ms
+    monkeypatch.setattr(_flow.Source, "wait_ms", lambda source: scans.append(1) or scan(source))
+    monkeypatch.setattr(_flow, "_REST_BETWEEN_SCANS", 10**6)
+    Outbox(connection).publish_many(Outgoing("order", n, key=7, replace=False) for n in range(60))
+    connection.commit()
+    seen = Recorder()
+    async with seen.worker.running(mq), Relay(database.url).running(mq):
+        await eventually(lambda: len(seen.messages) == 60)
+    assert [message.body for message in seen.messages] == list(range(60))
+    assert len(scans) < 10 and not database.waiting()
+
+
+async def test_a_backlog_under_one_key_does_not_hold_up_other_rows(database, connection, mq):
+    Outbox(connection).publish_many(Outgoing("order", n, key=7, replace=False) for n in range(1000))
+    connection.commit()
+    seen = Recorder()
+    async with seen.worker.running(mq), Relay(database.url).running(mq):
+        await eventually(lambda: seen.messages)
+        Outbox(connection).publish("order", "other")
+        connection.commit()
+        await eventually(lambda: "other" in [message.body for message in seen.messages])
+    assert database.waiting()
