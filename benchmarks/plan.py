@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from benchmarks.interface_workloads import INTERFACE_WORKLOADS, RELAY_BACKLOGS
 from benchmarks.key_workloads import key_history, late_cancel, mass_cancel
 from benchmarks.look_up_workloads import look_ups_at_scale, warm_get
 from benchmarks.stage import Stage
@@ -36,6 +37,7 @@ WORKLOADS: dict[str, Callable[[Stage], dict]] = {
     "warm-get": warm_get,
     "look-ups-at-scale": look_ups_at_scale,
     **WORKER_WORKLOADS,
+    **INTERFACE_WORKLOADS,
 }
 
 _RABBITMQ = ["mqdelay-rabbitmq"]
@@ -43,6 +45,7 @@ _PLUGIN = ["mqdelay-rabbitmq-4.0", "plugin"]
 _SLOW_PEERS = ["arq", "saq", "dramatiq", "procrastinate"]
 _SERVERS = [*_RABBITMQ, "mqdelay-redis", "mqdelay-postgres"]
 _STORES = ["mqdelay-redis", "mqdelay-postgres", "mqdelay-sqlite"]
+_OUTBOXES = ["mqdelay-outbox-postgres", "mqdelay-outbox-sqlite"]
 _MEMORY = ["mqdelay-heap", "mqdelay-wheel"]
 
 PARTS = {
@@ -73,6 +76,14 @@ PARTS = {
         Step("killed-worker", [*_STORES, "mqdelay-redis-expiry"]),
     ],
     "workers": [Step(name, [f"mqdelay-{server}" for server in case.servers]) for name, case in CASES.items()],
+    "interfaces": [
+        Step("pipelined", ["mqdelay-aio-pika", "bare-aio-pika"], runs=3),
+        Step("one-at-a-time", ["mqdelay-pika", "bare-pika"], runs=3),
+        Step("threads", ["mqdelay-threads", "mqdelay-client"], runs=3),
+        Step("tasks", ["mqdelay-celery", "celery", "mqdelay-django", "mqdelay-blocking"]),
+        Step("outbox-writes", _OUTBOXES),
+        *(Step(f"relay-{kind}", _OUTBOXES) for kind in RELAY_BACKLOGS),
+    ],
     "scaling": [
         Step("burst-two-workers", _SERVERS),
         Step("burst-x10", _SERVERS, runs=3),

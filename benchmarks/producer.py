@@ -74,7 +74,12 @@ class Producer:
         return sent
 
     async def after(self, span, delay_ms, in_flight=IN_FLIGHT):
-        await for_each(range(*span), lambda n: self._publish(n, now_ms() + delay_ms), in_flight)
+        lanes = getattr(self._send, "for_each", for_each)  # A sender may bring threads.
+        await lanes(range(*span), lambda n: self._publish(n, now_ms() + delay_ms), in_flight)
+
+    async def own(self, name, **arguments):
+        """A command that only this contender has."""
+        return await getattr(self._send, name)(**arguments)
 
     async def paced(self, span, rate, delays_ms):
         async def publish(n):

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import chart, targets
+from benchmarks.interface_workloads import INTERFACE_TABLES
 from benchmarks.results import Results, number
 from benchmarks.roster import CONTENDERS, SERVER_LABELS
 from benchmarks.worker_workloads import CASES, WORKER_COLUMNS
@@ -37,6 +38,7 @@ _TABLES = {
         {"handled": "Ran, of 2,000", "reclaimed": "Over 1 s late", "duplicates": "Ran twice"},
     ),
     "workers": ({name: case.title for name, case in CASES.items()}, WORKER_COLUMNS),
+    **INTERFACE_TABLES,
     "cancels": ({"mass-cancel": "Nine in ten", "late-cancel": "Just in time"}, _CANCELS),
     "warm-get": (
         {"warm-get": ""},

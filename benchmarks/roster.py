@@ -38,8 +38,14 @@ def _peer(name, label, server, module=None, worker=None, **more):
     return Contender(name, label, server, module, worker or f"python -m {APP}.{module}", **more)
 
 
+def _interface(name, label, module, server="rabbitmq", worker=MQDELAY_WORKER, **more):
+    return Contender(f"mqdelay-{name}", label, server, f"mqdelay_interfaces.{module}", worker, **more)
+
+
 _CELERY = f"celery -A {APP}.celery worker --without-gossip --without-mingle --without-heartbeat"
 _BULLMQ_WORKER, _BULLMQ_PRODUCER = "node bullmq-worker.js", "node bullmq-producer.js"
+_CELERY_INSTALLED = _CELERY.replace(".celery", ".mqdelay_interfaces.celery_installed")
+_DJANGO = f"mqdelay run {APP}.mqdelay_interfaces.django_backend:worker"
 _SCHEMA = f"procrastinate --app {APP}.procrastinate.app schema --apply"
 
 CONTENDERS = {
@@ -65,6 +71,16 @@ CONTENDERS = {
         _ours("rocketmq", "rocketmq", tick_ms=1000),
         _ours("heap", "memory", "mqdelay, heap"),
         _ours("wheel", "memory", "mqdelay, wheel", options="timer=wheel"),
+        _interface("aio-pika", "The aio-pika adapter", "aio_pika_adapter"),
+        _peer("bare-aio-pika", "Bare aio-pika, no delay", "rabbitmq", "undelayed.bare_aio_pika"),
+        _interface("pika", "The pika adapter", "pika_adapter"),
+        _peer("bare-pika", "Bare pika, no delay", "rabbitmq", "undelayed.bare_pika"),
+        _interface("threads", "BlockingClient, 16 threads", "threads"),
+        _interface("client", "Client", "client"),
+        _interface("celery", "Celery on mqdelay", "celery_installed", worker=_CELERY_INSTALLED),
+        _interface("django", "Django's tasks on mqdelay", "django_backend", worker=_DJANGO),
+        _interface("outbox-postgres", "Outbox on psycopg", "outbox", "postgres"),
+        _interface("outbox-sqlite", "Outbox on sqlite3", "outbox", "sqlite"),
     ]
 }
 

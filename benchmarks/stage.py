@@ -73,7 +73,7 @@ class Stage:
 
     def start_workers(self, count: int, command: str | None = None) -> None:
         self.workers = [self._spawn("worker", command or self.contender.worker) for _ in range(count)]
-        if self.contender.ours:
+        if (command or self.contender.worker).startswith("mqdelay"):
             for worker in self.workers:
                 worker.wait_for_log("is handling")
 

@@ -34,6 +34,11 @@ TARGETS = [
     Target("Redis burst drain", "burst", "drain_s", "mqdelay-redis", ["bullmq"], 3, 5),
     Target("Redis publish", "burst", "publish_per_s", "mqdelay-redis", ["bullmq"], 2, 4),
     Target("PostgreSQL burst drain", "burst", "drain_s", "mqdelay-postgres", ["pgqueuer"], 2, 4),
+    Target("aio-pika adapter", "pipelined", "publish_per_s", "mqdelay-aio-pika", ["bare-aio-pika"], 0.8, 1),
+    Target("pika adapter", "one-at-a-time", "publish_per_s", "mqdelay-pika", ["bare-pika"], 0.8, 1),
+    Target(
+        "Publish on 16 threads", "threads", "publish_per_s", "mqdelay-threads", ["mqdelay-client"], 0.45, 0.7
+    ),
 ]
 HEADINGS = ["Measure", "Against", "mqdelay", "Peer", "Ratio", "Reach", "Aim", "Met"]
 NOT_MEASURED = "not measured"
