@@ -48,6 +48,7 @@ def test_pika_has_the_private_methods_that_the_transport_calls_or_overrides():
     assert parameters(AsyncioConnection._create_channel) == ["channel_number", "on_open_callback"]
     assert parameters(AsyncioConnection._terminate_stream) == ["error"]
     assert parameters(pika.channel.Channel._on_deliver) == ["method_frame", "header_frame", "body"]
+    assert parameters(pika.channel.Channel._publish_marshaled) == ["marshaled_frames"]
     assert parameters(pika.channel.Channel._send_method) == ["method", "content"]
 
 

@@ -1,6 +1,7 @@
 """How many messages a consumer holds beyond those that it can start."""
 
 _MOST_MESSAGES = 256
+_MOST_EARLY_MESSAGES = 8192
 _MOST_BYTES = 8 * 1024 * 1024
 _QUICK_RUNS_TO_START = 32
 _QUICK_RUNS_TO_RESIZE = 1024
@@ -10,12 +11,14 @@ LONGEST_WAIT_SECONDS = 1.0
 class ReadAhead:
     """None at first, so that nothing waits here while another worker is free.
 
-    A consumer reads ahead once its handler has proved quick, and until a message is kept waiting.
+    A consumer reads ahead once its handler has proved quick, or once messages that are not due yet have
+    filled it. It stops when a message is kept waiting.
     Each method that may change `count` returns whether it did.
     """
 
     def __init__(self, concurrency: int) -> None:
         self.count = 0
+        self._room_for_early = 0
         self._quick_seconds = LONGEST_WAIT_SECONDS / 2 * concurrency / _MOST_MESSAGES
         self._quick_runs = 0
         self._quick_bytes = 0
@@ -26,9 +29,19 @@ class ReadAhead:
             return False
         self._quick_runs += 1
         self._quick_bytes += size
-        if self._quick_runs < (_QUICK_RUNS_TO_RESIZE if self.count else _QUICK_RUNS_TO_START):
+        if self._quick_runs < (
+            _QUICK_RUNS_TO_RESIZE if self.count > self._room_for_early else _QUICK_RUNS_TO_START
+        ):
             return False
-        return self._set(_fitting(self._quick_bytes // self._quick_runs))
+        return self._set(max(self._room_for_early, _fitting(self._quick_bytes // self._quick_runs)))
+
+    def note_early(self, early: int, last_size: int) -> bool:
+        """The consumer is full, and `early` of its messages are not due yet."""
+        room = min(2 * early, _MOST_EARLY_MESSAGES, _MOST_BYTES // max(last_size, 1))
+        if room <= self.count:
+            return False
+        self._room_for_early = room
+        return self._set(room)
 
     def note_waiting(self, total_bytes: int, last_size: int) -> bool:
         """Bodies may grow at any time, and must not fill the memory before the next resize."""
@@ -41,6 +54,7 @@ class ReadAhead:
 
     def _set(self, count: int) -> bool:
         changed = count != self.count
+        self._room_for_early = min(self._room_for_early, count)
         self.count, self._quick_runs, self._quick_bytes = count, 0, 0
         return changed
 

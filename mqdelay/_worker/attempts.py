@@ -38,7 +38,6 @@ from mqdelay._worker.retries import (
 )
 from mqdelay._worker.ticker import Ticker
 
-_LONGEST_WAIT_IN_WORKER_MS = 250
 _KEY_RECHECK_MS = 1000
 _SECONDS_TO_NOTICE_SHUTDOWN = 0.1
 
@@ -76,10 +75,8 @@ class Attempts:
 
     async def _make(self, job: Job) -> Envelope | None:
         envelope = job.delivery.envelope
-        while (early_ms := envelope.due_ms - self._clock.now_ms()) > 0:
-            if early_ms >= _LONGEST_WAIT_IN_WORKER_MS:
-                return job.unstarted()
-            await asyncio.sleep(early_ms / 1000)
+        if envelope.due_ms > self._clock.now_ms():
+            return job.unstarted()
 
         refusal = None
         if job.interruptions >= FATAL_INTERRUPTIONS:

@@ -18,6 +18,7 @@ from mqdelay._model.log_fields import message_fields
 from mqdelay._runtime.backoff import Backoff
 from mqdelay._runtime.read_ahead import LONGEST_WAIT_SECONDS, ReadAhead
 from mqdelay._worker.attempts import Attempts
+from mqdelay._worker.early import EarlyJobs
 from mqdelay._worker.handler import Handler
 from mqdelay._worker.job import Job
 from mqdelay._worker.quarantine import Quarantine, count_interruptions
@@ -47,6 +48,7 @@ class Consumer:
         self._read_ahead = ReadAhead(handler.concurrency)
         self._subscription: Subscription | None = None
         self._tasks: set[asyncio.Task[None]] = set()
+        self._early = EarlyJobs(session.clock, self.enqueue)
         self._waiting: deque[Job] = deque()
         self._waiting_bytes = 0
         self._running: dict[Job, asyncio.Task[None]] = {}
@@ -64,6 +66,8 @@ class Consumer:
         self._subscription = await self._session.use().subscribe(
             inbox, self._handler.concurrency, self._receive
         )
+        if self._read_ahead.count:  # The first deliveries may come before `subscribe` returns.
+            self._resize()
 
     async def drain(self, grace: float) -> None:
         """Stop fetching, let handlers finish within `grace` seconds, and give back the rest.
@@ -79,6 +83,7 @@ class Consumer:
                         await self._subscription.stop()
             for job in self.adopt(self._quarantine.withdraw(self)):
                 self.put_back(job, job.unstarted())
+            self._early.release_all()
             self._put_back_waiting()
             await self._wait_for_tasks(grace_ends)
         finally:
@@ -86,7 +91,7 @@ class Consumer:
 
     def adopt(self, jobs: list[Job]) -> list[Job]:
         lost: defaultdict[Hashable, list[Job]] = defaultdict(list)
-        for job in [*self._waiting, *self._unsettled, *self._running]:
+        for job in [*self._early.timers, *self._waiting, *self._unsettled, *self._running]:
             if not job.delivery.held:
                 lost[job.delivery.fingerprint].append(job)
         strangers = []
@@ -105,6 +110,9 @@ class Consumer:
         if self._stopping:
             self._quarantine.forget(job)
             self.put_back(job, job.unstarted())
+            return
+        if self._early.hold(job):
+            self._make_room_for_early(job)
             return
         if not self._waiting and self._may_start(job):
             self._start(job)
@@ -138,6 +146,13 @@ class Consumer:
             self._quarantine.receive(self, job)
         elif self.adopt([job]):
             self.enqueue(job)
+
+    def _make_room_for_early(self, job: Job) -> None:
+        """Messages that are not due yet must not keep out those that are."""
+        early = len(self._early.timers)
+        is_full = early + len(self._running) >= self._handler.concurrency + self._read_ahead.count
+        if is_full and self._read_ahead.note_early(early, len(job.delivery.envelope.body)):
+            self._resize()
 
     def _may_start(self, job: Job) -> bool:
         has_room = len(self._running) < self._handler.concurrency
@@ -249,7 +264,7 @@ class Consumer:
                     await self._subscription.close()
         await self._wait_for_tasks(began + timeout)
         await self._quarantine.leave(self)
-        for timer in [self._wait_check, *self._unsettled.values()]:
+        for timer in [self._wait_check, *self._unsettled.values(), *self._early.timers.values()]:
             if timer:
                 timer.cancel()
         if self._threads:

@@ -69,3 +69,19 @@ def test_a_due_time_is_never_early_and_its_wait_never_grows(now_ns, delay_ms, el
     due_ms = Clock(lambda: now_ns).due_after(delay_ms)
     assert due_ms * 10**6 >= now_ns + delay_ms * 10**6
     assert Clock(lambda: now_ns + elapsed_ns).wait_until(due_ms) <= delay_ms
+
+
+@seed(1)
+@given(st.integers(0, 49_999), st.sampled_from([10, 100, 250, 1000]))
+def test_a_wait_that_is_released_ahead_is_short_by_at_most_a_step_and_the_trip(wait_ms, step_ms):
+    waited_ms = sum(waits_on(ROUTER.route_ahead(step_ms, "topics", wait_ms)))
+    assert wait_ms - step_ms - 10 < waited_ms <= max(0, wait_ms - 10)
+    assert waited_ms % step_ms == 0
+
+
+@pytest.mark.parametrize(
+    ("wait", "rungs"),
+    [("30m", ["30m"]), ("59.999s", ["1m"]), ("30m5.234s", ["200ms", "5s", "30m"]), ("5s", ["900ms", "4s"])],
+)
+def test_a_long_round_wait_is_not_released_ahead(wait, rungs):
+    assert waits_on(ROUTER.route_ahead(100, "topics", to_ms(wait))) == list(map(to_ms, rungs))

@@ -19,3 +19,11 @@ def test_it_shrinks_as_soon_as_large_bodies_pile_up():
         ahead.note_run(0.001, 100)
     assert not ahead.note_waiting(1_000_000, 1_000_000)
     assert ahead.note_waiting(9_000_000, 1_000_000) and ahead.count == 8
+
+
+def test_early_messages_get_room_until_a_message_is_kept_waiting():
+    ahead = ReadAhead(concurrency=64)
+    assert ahead.note_early(500, 100) and ahead.count == 1000
+    assert not any(ahead.note_run(0.001, 100) for _ in range(2000))
+    assert ahead.stop() and ahead.count == 0
+    assert ahead.note_early(500, 1_000_000) and ahead.count == 8

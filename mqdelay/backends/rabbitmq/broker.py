@@ -6,8 +6,10 @@ from functools import partial
 from mqdelay._contract.address import Address
 from mqdelay._contract.backend import Settings
 from mqdelay._contract.setup import NO_FORWARDING, Forwarding
+from mqdelay._model.durations import format_ms
 from mqdelay._model.envelope import Envelope
 from mqdelay._model.errors import ConfigurationError, Unsupported
+from mqdelay._model.limits import MAX_AHEAD_MS
 from mqdelay.backends.rabbitmq.inspection.management import take_management
 from mqdelay.backends.rabbitmq.recovery.sweeper import Sweeper
 from mqdelay.backends.rabbitmq.sending.expiry import RungExpiry
@@ -30,6 +32,8 @@ class Broker:
         self.router = Router(settings.namespace, address.take_choice("delay", list(STRATEGIES)))
         self.forwarder = _take_forwarder(address)
         """Where messages go if the URL names an exchange of the user's."""
+        ahead_ms = _take_ahead_ms(address, self.forwarder)
+        self._route = partial(self.router.route_ahead, ahead_ms) if ahead_ms else self.router.route
 
         endpoints = take_endpoints(address, settings.timeout)
         self.is_amazon_mq = is_amazon_mq(endpoints)
@@ -50,7 +54,7 @@ class Broker:
         self.sweeper = Sweeper(self.outbound, self.publisher, self.router)
 
     def send(self, envelope: Envelope, to: str, *, first_wait_ms: int | None = None) -> asyncio.Future[None]:
-        properties, route_for = wire.to_properties(envelope), partial(self.router.route, to)
+        properties, route_for = wire.to_properties(envelope), partial(self._route, to)
         due_ms = envelope.due_ms if envelope.error is None else 0
         return self.publisher.publish(
             envelope.topic, envelope.body, properties, due_ms, route_for, first_wait_ms=first_wait_ms
@@ -68,6 +72,20 @@ class Broker:
 
     async def close(self) -> None:
         await asyncio.gather(self.outbound.close(), self.inbound.close(), self.inspecting.close())
+
+
+def _take_ahead_ms(address: Address, forwarder: Forwarder | None) -> int:
+    ahead_ms = address.take_duration_ms("ahead", "0s")
+    if ahead_ms and forwarder:
+        raise ConfigurationError(
+            "?ahead= does not work with ?exchange=: only an mqdelay worker waits out the rest of a delay, "
+            "and that exchange's consumers would get messages early"
+        )
+    if ahead_ms > MAX_AHEAD_MS or ahead_ms % 10:
+        raise ConfigurationError(
+            f"?ahead= takes a multiple of 10ms, up to {format_ms(MAX_AHEAD_MS)}, such as 100ms"
+        )
+    return ahead_ms
 
 
 def _take_forwarder(address: Address) -> Forwarder | None:

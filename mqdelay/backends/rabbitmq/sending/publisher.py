@@ -15,6 +15,7 @@ from mqdelay._model.errors import ConfigurationError, MqdelayError, OutcomeUnkno
 from mqdelay._model.limits import WINDOW_BYTES
 from mqdelay._runtime.deadlines import Deadlines, Ticket
 from mqdelay._runtime.supervision import BackgroundLoop
+from mqdelay.backends.rabbitmq.sending import frames
 from mqdelay.backends.rabbitmq.sending.expiry import RungExpiry, WouldExpire
 from mqdelay.backends.rabbitmq.sending.refusals import UNEXPLAINED, RefusalCauses
 from mqdelay.backends.rabbitmq.topology.ladder import is_slight_hold_up
@@ -120,18 +121,13 @@ class Publisher:
 
     def _send(self, pending: _PendingPublish) -> None:
         assert self._channel
-        route, properties = pending.route, pending.properties
-        own_headers = properties.headers
-        properties.headers = {**(own_headers or {}), **route.headers}
         try:
-            self._channel.pika.basic_publish(
-                route.exchange, pending.routing_key, pending.body, properties, route.mandatory
+            frames.publish(
+                self._channel.pika, pending.route, pending.routing_key, pending.properties, pending.body
             )
-        except Exception as error:  # pika encodes the whole message before it writes any of it.
+        except Exception as error:
             pending.ticket.fail(f"it cannot be encoded: {error!r}")
             return
-        finally:
-            properties.headers = own_headers
         pending.ticket.failure = OutcomeUnknown
         self._last_tag += 1
         self._unconfirmed[self._last_tag] = pending
@@ -211,9 +207,10 @@ class Publisher:
     def _subtract_time_held(self, pending: _PendingPublish) -> None:
         """Shorten the wait by the time spent here, unless the new route would cost more than it saves."""
         wait_ms = self._clock.wait_until(pending.due_ms)
-        route, held_ms = pending.route_for(wait_ms), pending.wait_ms - wait_ms
+        held_ms = pending.wait_ms - wait_ms
         if is_slight_hold_up(held_ms, wait_ms):
             return
+        route = pending.route_for(wait_ms)
         if self._connector.has(route.needs) or self._is_worth_new_rungs(pending, held_ms):
             pending.wait_ms, pending.route = wait_ms, route
 
@@ -257,7 +254,7 @@ class Publisher:
         """Try again, since a queue refuses messages for a moment while another client is declaring it."""
         self._returned.discard(pending)
         # With no wait it goes straight to every group, and those that did not refuse it keep each try.
-        fans_out = not pending.wait_ms and pending.route.headers.get(TO_HEADER) == TO_TOPICS
+        fans_out = not pending.route.wait_ms and pending.route.headers.get(TO_HEADER) == TO_TOPICS
         pending.maybe_stored |= fans_out
         pending.ticket.failure = OutcomeUnknown if pending.maybe_stored else Refused
         self._connector.trouble = UNEXPLAINED

@@ -32,12 +32,13 @@ _UNITS = ("10ms", "100ms", "1s", "10s", "1m", "10m", "1h", "6h", "1d", "10d", "1
 _BASES = (10, 10, 10, 6, 10, 6, 6, 4, 10, 10, 10)
 LEVELS = tuple(Level(name, to_ms(name), base) for name, base in zip(_UNITS, _BASES, strict=True))
 
-_LONG_WAIT_MS = 50_000
+LONG_WAIT_MS = 50_000
+"""From here on, fewer rungs count for more than a few milliseconds."""
 
 
 def is_slight_hold_up(held_ms: int, left_ms: int) -> bool:
     """Whether a wait is better left whole than shortened. A round 30m is one hop, and 29m59.95s is six."""
-    return left_ms >= _LONG_WAIT_MS and held_ms <= left_ms / 100
+    return left_ms >= LONG_WAIT_MS and held_ms <= left_ms / 100
 
 
 class Ladder:

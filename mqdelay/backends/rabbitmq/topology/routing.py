@@ -5,12 +5,14 @@ from functools import lru_cache
 from typing import Any
 
 from mqdelay.backends.rabbitmq.topology.forwarder import KEEP_HEADER, Forwarder
-from mqdelay.backends.rabbitmq.topology.ladder import Ladder
+from mqdelay.backends.rabbitmq.topology.ladder import LONG_WAIT_MS, Ladder
 from mqdelay.backends.rabbitmq.topology.plugin import Plugin
 from mqdelay.backends.rabbitmq.topology.resources import TO_HEADER, ResourceSet, Topology
 from mqdelay.backends.rabbitmq.topology.strategy import Route, Strategy
 
 STRATEGIES: Mapping[str, Callable[[Topology], Strategy]] = {"ttl": Ladder, "plugin": Plugin}
+
+_TRIP_MS = 10
 
 
 class Router:
@@ -30,6 +32,13 @@ class Router:
             return self._ladder.route(to, wait_ms)
         return self._route(to, min(wait_ms + -wait_ms % self._step_ms, self._longest_ms))
 
+    def route_ahead(self, step_ms: int, to: str, wait_ms: int) -> Route:
+        """For a worker that waits out the rest: the wait, less the time for the trip, is rounded down."""
+        ahead = self.route(to, max(0, wait_ms - _TRIP_MS) // step_ms * step_ms)
+        if wait_ms >= LONG_WAIT_MS and len((whole := self.route(to, wait_ms)).needs) < len(ahead.needs):
+            return whole  # 30m is one rung, and 29m59.9s is five.
+        return ahead
+
     def all_resources(self) -> list[ResourceSet]:
         """All that any wait could need."""
         return [self.topology.core, *self.strategy.resource_sets()]
@@ -45,7 +54,7 @@ class Router:
         headers = {**way.headers, TO_HEADER: to}
         if (forwarder := Forwarder.parse(to)) and not forwarder.drop_unroutable:
             headers[KEEP_HEADER] = "yes"
-        return Route(way.exchange, headers, needs)
+        return Route(way.exchange, headers, needs, wait_ms=wait_ms)
 
     def _forwarder_resources(self, to: str) -> list[ResourceSet]:
         # Never a group's queue: publishing must not bring back a group that was removed.

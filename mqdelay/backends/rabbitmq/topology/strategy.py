@@ -2,18 +2,30 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
+
+from pika.data import encode_table
 
 from mqdelay._contract.backend import Guarantees
 from mqdelay.backends.rabbitmq.topology.resources import ResourceSet
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Route:
     exchange: str
     headers: Mapping[str, str | int]
+    """Added to a message's own, which must not have these names."""
     needs: tuple[ResourceSet, ...]
     mandatory: bool = False
+    wait_ms: int = 0
+
+    @cached_property
+    def encoded_headers(self) -> bytes:
+        """The entries of an AMQP table, without its size."""
+        pieces: list[bytes] = []
+        encode_table(pieces, dict(self.headers))
+        return b"".join(pieces[1:])
 
 
 class Strategy(Protocol):
