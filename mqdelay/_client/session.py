@@ -15,7 +15,7 @@ from mqdelay._contract.backend import Backend
 from mqdelay._contract.schedule import Waiting
 from mqdelay._contract.urls import Url, url_text
 from mqdelay._model.clock import Clock, to_datetime
-from mqdelay._model.durations import Duration, to_timeout
+from mqdelay._model.durations import Duration, to_ms, to_timeout
 from mqdelay._model.envelope import Envelope
 from mqdelay._model.errors import (
     ConfigurationError,
@@ -98,8 +98,14 @@ class Session:
             await backend.close()
 
     async def publish_many(self, messages: Iterable[Outgoing[Any]]) -> list[Receipt]:
-        envelopes = seal_all(messages, self.seal)
-        outcomes = await self._send_all(envelopes)
+        delays_ms: list[int] = []
+
+        def seal_one(message: Outgoing[Any]) -> Envelope:
+            envelope = self.seal(message)
+            delays_ms.append(0 if message.delay is None else to_ms(message.delay))
+            return envelope
+
+        outcomes = await self._send_all(seal_all(messages, seal_one), delays_ms)
         receipts = [outcome for outcome in outcomes if isinstance(outcome, Receipt)]
         if len(receipts) < len(outcomes):
             raise PublishManyError(outcomes)
@@ -161,7 +167,24 @@ class Session:
         with publishing(envelope, self.hooks):
             return await self._store(envelope)
 
-    async def _send_all(self, envelopes: list[Envelope]) -> list[Receipt | PublishError]:
+    def _start_delay_and_send(self, envelope: Envelope, delay_ms: int) -> Awaitable[Waiting | None]:
+        """A delay counts from its message's turn in a batch, as in a loop. So a round one stays round."""
+        if delay_ms:
+            envelope.due_ms = self.clock.due_after(delay_ms)
+        return self.send(envelope)
+
+    def _send_in_turn(self, envelope: Envelope, delay_ms: int) -> asyncio.Future[Waiting | None]:
+        async def send() -> Waiting | None:
+            return await self._start_delay_and_send(envelope, delay_ms)
+
+        # These are sent by a task, whose turn comes only after those of the tasks before it.
+        if self.hooks or envelope.key is not None:
+            return asyncio.ensure_future(send())
+        return asyncio.ensure_future(self._start_delay_and_send(envelope, delay_ms))
+
+    async def _send_all(
+        self, envelopes: list[Envelope], delays_ms: list[int]
+    ) -> list[Receipt | PublishError]:
         self.use()
         outcomes: list[Receipt | PublishError] = []
         in_flight: deque[asyncio.Future[Waiting | None]] = deque()
@@ -173,7 +196,7 @@ class Session:
                     if outage or self._closed or in_flight_bytes >= WINDOW_BYTES:
                         break
                     in_flight_bytes += len(envelopes[upcoming].body)
-                    in_flight.append(asyncio.ensure_future(self.send(envelopes[upcoming])))
+                    in_flight.append(self._send_in_turn(envelopes[upcoming], delays_ms[upcoming]))
                 if not in_flight:
                     outcomes.append(NotSent(envelope.id, outage or "the client was closed"))
                     continue

@@ -30,7 +30,7 @@ class Outgoing(Generic[T]):
     """The payload."""
     _: KW_ONLY
     delay: Duration | None = None
-    """How long it waits, such as "30m". This counts from the publish, not from the making of this object."""
+    """How long it waits, such as "30m". This counts from its turn in the batch, as it would in a loop."""
     at: datetime | None = None
     """When it falls due, in place of `delay`. It needs a time zone. A time that has passed means now."""
     key: Key | None = None

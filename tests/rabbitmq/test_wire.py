@@ -2,6 +2,7 @@
 
 import asyncio
 import struct
+import time
 from datetime import UTC, datetime
 from decimal import Decimal
 from unittest import mock
@@ -10,7 +11,7 @@ import aio_pika
 import pika
 import pytest
 
-from mqdelay import Reject, Retry
+from mqdelay import Outgoing, Reject, Retry
 from mqdelay.admin import Admin
 from tests.rabbitmq.support import outsider, wait_for_depth
 from tests.support import declare, eventually, wait_for_dead
@@ -40,6 +41,21 @@ async def test_another_client_reads_the_message_on_time(site, mq):
 async def test_a_round_delay_waits_in_one_rung(site, mq):
     await mq.publish("order", 1, delay="30m")
     await wait_for_depth(site, "mqdelay.wait.30m", 1)
+
+
+@pytest.mark.targets("rabbitmq-4.3")
+@pytest.mark.parametrize("keyed", [False, True])
+async def test_a_round_delay_waits_in_one_rung_in_a_batch_too(site, mq, keyed):
+    await mq.publish("order", 0, delay="10m", key="first" if keyed else None)
+
+    def slowly_made():
+        for n in range(1500):
+            yield Outgoing("order", n, delay="10m", key=n if keyed else None)
+        time.sleep(0.05)
+
+    receipts = await mq.publish_many(slowly_made())
+    await wait_for_depth(site, "mqdelay.wait.10m", 1501)
+    assert [receipt.due_at for receipt in receipts] == sorted(receipt.due_at for receipt in receipts)
 
 
 async def test_another_client_reads_a_dead_letter(site, mq):
