@@ -22,6 +22,9 @@ class Batcher(Generic[Request, Answer]):
 
     A request joins only a batch that starts after it was made. `send` returns an answer for each
     request, and bounds its own time. An answer that is an exception is raised to that request alone.
+
+    With `linger`, a batch waits up to that many seconds to grow as large as the one before it. That keeps
+    callers together who make several requests in a row, and costs a lone caller nothing.
     """
 
     def __init__(
@@ -29,15 +32,21 @@ class Batcher(Generic[Request, Answer]):
         send: Callable[[list[Request]], Awaitable[Sequence[Answer | Exception]]],
         name: str,
         limit: int = 500,
+        linger: float = 0,
     ) -> None:
         self._send = send
         self._limit = limit
+        self._linger = linger
+        self._last_size = 0
+        self._grown = asyncio.Event()
         self._queue: deque[tuple[Request, asyncio.Future[Answer]]] = deque()
         self._loop = BackgroundLoop(name, self._send_next_batch, done=lambda: not self._queue)
 
     def submit(self, request: Request) -> asyncio.Future[Answer]:
         future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         self._queue.append((request, future))
+        if len(self._queue) == self._last_size:
+            self._grown.set()
         self._loop.start()
         return future
 
@@ -47,7 +56,13 @@ class Batcher(Generic[Request, Answer]):
         self._queue.clear()
 
     async def _send_next_batch(self) -> None:
-        taken = (self._queue.popleft() for _ in range(min(self._limit, len(self._queue))))
+        if self._linger and len(self._queue) < self._last_size:
+            self._grown.clear()
+            alarm = asyncio.get_running_loop().call_later(self._linger, self._grown.set)
+            await self._grown.wait()
+            alarm.cancel()
+        self._last_size = min(self._limit, len(self._queue))
+        taken = (self._queue.popleft() for _ in range(self._last_size))
         batch = [(request, future) for request, future in taken if not future.done()]
         try:
             answers = await self._send([request for request, _ in batch]) if batch else []

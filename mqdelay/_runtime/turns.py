@@ -1,48 +1,64 @@
 """Keeping calls on one key in order, where most of them may overlap."""
 
 import asyncio
-from collections.abc import AsyncIterator, Hashable
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from collections.abc import Hashable
+from dataclasses import dataclass
 from itertools import takewhile
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 T = TypeVar("T")
 
 
 @dataclass(slots=True, eq=False)
 class Turn(Generic[T]):
-    alone: bool
+    """One call's place among those on its key. Entering it waits for the calls that must end first."""
+
+    _lines: dict[Hashable, dict["Turn[T]", None]]
+    _key: Hashable
+    asked_alone: bool
     answer: T | None = None
     """What an earlier call found out after this one was made."""
-    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    _alone: bool = False
+    _ended: asyncio.Event | None = None
+
+    async def __aenter__(self) -> Self:
+        line = self._lines.setdefault(self._key, {})
+        # One that has to wait goes alone too, or a later call could overtake it as it wakes.
+        self._alone = self.asked_alone or (bool(line) and next(reversed(line))._alone)
+        earlier = list(line) if self._alone else []
+        line[self] = None
+        try:
+            for call in reversed(earlier):
+                if call in line:
+                    call._ended = call._ended or asyncio.Event()
+                    await call._ended.wait()
+        except BaseException:
+            self._end()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._end()
+
+    def _end(self) -> None:
+        if self._ended:
+            self._ended.set()
+        line = self._lines[self._key]
+        del line[self]
+        if not line:
+            del self._lines[self._key]
 
 
 class Turns(Generic[T]):
     """A call that goes `alone` starts after the key's earlier calls have ended, and before its later ones."""
 
     def __init__(self) -> None:
-        self._calls: dict[Hashable, dict[Turn[T], bool]] = {}
-        """For each key, its calls in order, and whether each one asked to go alone."""
+        self._lines: dict[Hashable, dict[Turn[T], None]] = {}
+        """For each key, its calls in order."""
 
-    @asynccontextmanager
-    async def take(self, key: Hashable, *, alone: bool = False) -> AsyncIterator[Turn[T]]:
-        calls = self._calls.setdefault(key, {})
-        # One that has to wait goes alone too, or a later call could overtake it as it wakes.
-        turn: Turn[T] = Turn(alone or (bool(calls) and next(reversed(calls)).alone))
-        earlier = list(calls) if turn.alone else []
-        calls[turn] = alone
-        try:
-            for call in reversed(earlier):
-                await call.ended.wait()
-            yield turn
-        finally:
-            turn.ended.set()
-            del calls[turn]
-            if not calls:
-                del self._calls[key]
+    def take(self, key: Hashable, *, alone: bool = False) -> Turn[T]:
+        return Turn(self._lines, key, alone)
 
     def alone_in_a_row(self, key: Hashable) -> list[Turn[T]]:
         """For the call whose turn it is: itself, and those right behind it that also asked to go alone."""
-        calls = self._calls[key]
-        return list(takewhile(calls.__getitem__, calls))
+        return list(takewhile(lambda turn: turn.asked_alone, self._lines[key]))

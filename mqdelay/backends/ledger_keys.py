@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import replace
 
 from mqdelay._contract.backend import Settings
 from mqdelay._contract.delivery import Delivery
@@ -63,6 +62,7 @@ class LedgerKeys:
         self._turns: Turns[Entry] = Turns()
         self._identity: str | None = None
         self._turnstile = asyncio.Lock()
+        self._in_turnstile = 0
 
     async def publish(self, envelope: Envelope) -> Waiting | None:
         topic, key = envelope.topic, envelope.key
@@ -80,7 +80,8 @@ class LedgerKeys:
                     return _to_waiting(topic, first)
                 entry = Entry(key, await self._ledger.begin(topic, key), envelope.id, envelope.due_ms)
                 failure = OutcomeUnknown
-                await self._publish(replace(envelope, key_version=f"{identity}/{entry.version}"), wait_ms)
+                envelope.key_version = f"{identity}/{entry.version}"
+                await self._publish(envelope, wait_ms)
                 stored = True
                 if not envelope.replace:
                     return await self._offer(topic, entry)
@@ -231,13 +232,19 @@ class LedgerKeys:
         return f"{what} within {self._timeout:g}s" + (f": {cause}" if cause else "")
 
     async def _agreed_identity(self) -> str:
-        # A lock is fair, so calls leave here in the order they came, even while the first one waits.
-        async with self._turnstile:
-            self._identity = self._identity or await self._ledger.identity()
-            if self._agree:
-                await self._agree(self._identity)
-                self._agree = None
+        """Calls leave here in the order they came, even while the first one waits: a lock is fair."""
+        if self._identity and not (self._agree or self._in_turnstile):
             return self._identity
+        self._in_turnstile += 1
+        try:
+            async with self._turnstile:
+                self._identity = self._identity or await self._ledger.identity()
+                if self._agree:
+                    await self._agree(self._identity)
+                    self._agree = None
+                return self._identity
+        finally:
+            self._in_turnstile -= 1
 
 
 def _to_waiting(topic: str, entry: Entry) -> Waiting:

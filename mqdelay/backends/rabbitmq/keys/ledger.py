@@ -51,6 +51,8 @@ IDENTITY = "stream"
 _VERSION = re.compile("([0-9a-f]{11})[0-9a-f]{16}")
 _HINT_MARGIN_MS = 600_000
 _PROGRESS_SECONDS = 0.1
+# A message to a stream costs the broker far more than a record does.
+_LINGER_SECONDS = 0.002
 
 
 class KeyStream:
@@ -77,7 +79,9 @@ class KeyStream:
         self._connector = connector
         self._publisher = publisher
         self._clock = clock
-        self._records = Batcher(self._append, f"key records of {topic}", MAX_RECORDS_PER_MESSAGE // 2)
+        self._records = Batcher(
+            self._append, f"key records of {topic}", MAX_RECORDS_PER_MESSAGE // 2, _LINGER_SECONDS
+        )
         self._looker: KeyFollower[EntryIndex] | None = None
         self._looked_from_ms = 0
         self._reopen_looker = SharedCall(self._open_looker)
