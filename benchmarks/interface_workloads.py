@@ -84,7 +84,7 @@ def _expect_depth(url: str, queue: str, expected: int) -> None:
 
 INTERFACE_WORKLOADS = {
     "pipelined": partial(stored, count=10_000, in_flight=64),
-    "threads": partial(stored, count=10_000, in_flight=64),
+    "clients": partial(stored, count=10_000, in_flight=64),
     "one-at-a-time": partial(stored, count=1500, in_flight=1),
     "tasks": tasks,
     "outbox-writes": outbox_writes,
@@ -94,7 +94,7 @@ INTERFACE_WORKLOADS = {
 _RATES = {"publish_per_s": "Publishes/s", "publisher_us": "Publisher, µs"}
 INTERFACE_TABLES = {
     "adapters": ({"pipelined": "", "one-at-a-time": ""}, _RATES),
-    "threads": ({"threads": ""}, _RATES),
+    "clients": ({"clients": ""}, _RATES),
     "tasks": (
         {"tasks": ""},
         {

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from benchmarks.interface_workloads import INTERFACE_WORKLOADS, RELAY_BACKLOGS
 from benchmarks.key_workloads import key_history, late_cancel, mass_cancel
 from benchmarks.look_up_workloads import look_ups_at_scale, warm_get
+from benchmarks.spread_workload import spread
 from benchmarks.stage import Stage
 from benchmarks.worker_workloads import CASES, WORKER_WORKLOADS
 from benchmarks.workloads import backlog, blocking, burst, killed_worker, round_delay, steady
@@ -26,6 +27,8 @@ WORKLOADS: dict[str, Callable[[Stage], dict]] = {
     "round-delay": round_delay,
     "steady": steady,
     "steady-x10": partial(steady, count=20_000, rate=2000),
+    "spread": partial(spread, count=5000),
+    "spread-x10": partial(spread, count=50_000),
     "blocking": blocking,
     "memory": partial(backlog, workers=3),
     "backlog": backlog,
@@ -50,12 +53,13 @@ _MEMORY = ["mqdelay-heap", "mqdelay-wheel"]
 
 PARTS = {
     "targets": [
-        Step("burst", [*_RABBITMQ, "pika", "aio-pika", "celery"], runs=7),
+        Step("burst", [*_RABBITMQ, "pika", "aio-pika"], runs=5),
+        Step("burst", ["celery"]),
         Step("round-delay", [*_RABBITMQ, "pika", "aio-pika"], runs=3),
-        Step("blocking", ["mqdelay-blocking", "celery"], runs=5),
+        Step("blocking", ["mqdelay-blocking", "celery"], runs=3),
         Step("burst", _PLUGIN, runs=3),
         Step("round-delay", _PLUGIN, runs=3),
-        Step("steady", _PLUGIN, runs=3),
+        Step("steady", [*_PLUGIN, "mqdelay-ahead-4.0"], runs=3),
         Step("burst", ["mqdelay-redis", "bullmq"], runs=3),
         Step("burst", ["mqdelay-postgres", "pgqueuer"], runs=3),
         Step("memory", _RABBITMQ),
@@ -70,7 +74,7 @@ PARTS = {
     "look-ups": [Step("warm-get", _RABBITMQ, runs=3), Step("look-ups-at-scale", _STORES)],
     "backends": [
         Step("steady", [*_RABBITMQ, *_STORES, "mqdelay-redis-expiry", *_MEMORY, "mqdelay-rocketmq"]),
-        Step("steady", ["pika", "celery", "bullmq", "pgqueuer", *_SLOW_PEERS]),
+        Step("steady", ["mqdelay-ahead", "pika", "celery", "bullmq", "pgqueuer", *_SLOW_PEERS]),
         Step("burst", _SLOW_PEERS),
         Step("burst", ["mqdelay-sqlite", *_MEMORY, "mqdelay-rocketmq"]),
         Step("killed-worker", [*_STORES, "mqdelay-redis-expiry"]),
@@ -79,15 +83,17 @@ PARTS = {
     "interfaces": [
         Step("pipelined", ["mqdelay-aio-pika", "bare-aio-pika"], runs=3),
         Step("one-at-a-time", ["mqdelay-pika", "bare-pika"], runs=3),
-        Step("threads", ["mqdelay-threads", "mqdelay-client"], runs=3),
+        Step("clients", ["mqdelay-threads", "mqdelay-client", "mqdelay-keyed", "mqdelay-batch"], runs=5),
         Step("tasks", ["mqdelay-celery", "celery", "mqdelay-django", "mqdelay-blocking"]),
         Step("outbox-writes", _OUTBOXES),
         *(Step(f"relay-{kind}", _OUTBOXES) for kind in RELAY_BACKLOGS),
     ],
     "scaling": [
         Step("burst-two-workers", _SERVERS),
-        Step("burst-x10", _SERVERS, runs=3),
-        Step("steady-x10", _SERVERS),
+        Step("burst-x10", _SERVERS),
+        Step("steady-x10", [*_SERVERS, "mqdelay-ahead"]),
+        Step("spread", _RABBITMQ),
+        Step("spread-x10", _RABBITMQ),
         Step("backlog", [*_STORES, *_MEMORY]),
     ],
 }

@@ -77,6 +77,9 @@ class Producer:
         lanes = getattr(self._send, "for_each", for_each)  # A sender may bring threads.
         await lanes(range(*span), lambda n: self._publish(n, now_ms() + delay_ms), in_flight)
 
+    async def each_after(self, span, delays_ms):
+        await for_each(range(*span), lambda n: self._publish(n, now_ms() + delays_ms[n - span[0]]))
+
     async def own(self, name, **arguments):
         """A command that only this contender has."""
         return await getattr(self._send, name)(**arguments)

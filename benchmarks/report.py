@@ -9,6 +9,7 @@ from benchmarks import chart, targets
 from benchmarks.interface_workloads import INTERFACE_TABLES
 from benchmarks.results import Results, number
 from benchmarks.roster import CONTENDERS, SERVER_LABELS
+from benchmarks.spread_workload import SPREAD_COLUMNS
 from benchmarks.worker_workloads import CASES, WORKER_COLUMNS
 
 _CPU = {"publisher_us": "Publisher, µs", "worker_us": "Worker, µs", "server_us": "Server, µs"}
@@ -31,6 +32,7 @@ _TABLES = {
     "burst": ({"burst": ""}, _BURST | {"early": "Early"}),
     "round-delay": ({"round-delay": ""}, _PUBLISHING | {"server_us": "Server, µs"}),
     "steady": ({"steady": ""}, _STEADY | {"early": "Early"}),
+    "spread": ({"spread": "5,000", "spread-x10": "50,000"}, SPREAD_COLUMNS),
     "blocking": ({"blocking": ""}, _PUBLISHING),
     "backlog": ({"memory": "", "backlog": ""}, _BACKLOG),
     "killed-worker": (
@@ -133,7 +135,8 @@ def _variants(results: Results) -> list[list[str]]:
                 ratio = f" ({value / base / per:.2f}x)" if value and base else ""
                 cells.append("" if value is None else number(value) + ratio)
             if any(cells):
-                rows.append([title, SERVER_LABELS[contender.server], *cells])
+                option = f", {contender.options}" if contender.options else ""
+                rows.append([title, SERVER_LABELS[contender.server] + option, *cells])
     return rows
 
 

@@ -52,11 +52,13 @@ CONTENDERS = {
     contender.name: contender
     for contender in [
         _ours("rabbitmq", "rabbitmq"),
+        _ours("ahead", "rabbitmq", "mqdelay, ahead=100ms", options="ahead=100ms"),
         _ours("blocking", "rabbitmq", "mqdelay, blocking", "mqdelay_blocking"),
         _peer("pika", "pika loop, same ladder", "rabbitmq", "pika_loop", setup=DECLARE_LADDER),
         _peer("aio-pika", "aio-pika, same ladder", "rabbitmq", "aio_pika_ladder", setup=DECLARE_LADDER),
         _peer("celery", "Celery", "rabbitmq", worker=_CELERY),
         _ours("rabbitmq-4.0", "rabbitmq-4.0"),
+        _ours("ahead-4.0", "rabbitmq-4.0", "mqdelay, ahead=100ms", options="ahead=100ms"),
         _peer("plugin", "aio-pika with the plugin", "rabbitmq-4.0", "aio_pika_plugin"),
         _ours("redis", "redis"),
         _ours("redis-expiry", "redis-expiry", "mqdelay, wake=expiry", options="wake=expiry"),
@@ -77,6 +79,8 @@ CONTENDERS = {
         _peer("bare-pika", "Bare pika, no delay", "rabbitmq", "undelayed.bare_pika"),
         _interface("threads", "BlockingClient, 16 threads", "threads"),
         _interface("client", "Client", "client"),
+        _interface("keyed", "Client, with keys", "keyed"),
+        _interface("batch", "publish_many", "batch"),
         _interface("celery", "Celery on mqdelay", "celery_installed", worker=_CELERY_INSTALLED),
         _interface("django", "Django's tasks on mqdelay", "django_backend", worker=_DJANGO),
         _interface("outbox-postgres", "Outbox on psycopg", "outbox", "postgres"),

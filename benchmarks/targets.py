@@ -22,6 +22,7 @@ class Target(NamedTuple):
 
 
 _RABBITMQ, _OLDER = "mqdelay-rabbitmq", "mqdelay-rabbitmq-4.0"
+_CLIENT = ["mqdelay-client"]
 TARGETS = [
     Target("RabbitMQ burst drain", "burst", "drain_s", _RABBITMQ, ["celery"], 5, 10),
     Target("RabbitMQ 4.0 burst drain", "burst", "drain_s", _OLDER, ["plugin"], 1, 1.5),
@@ -29,16 +30,17 @@ TARGETS = [
     Target("RabbitMQ 4.0 publish", "burst", "publish_per_s", _OLDER, ["plugin"], 2, 3),
     Target("Blocking publish, CPU", "blocking", "publisher_us", "mqdelay-blocking", ["celery"], 2, 3),
     Target("RabbitMQ 4.0 steady p99", "steady", "p99_ms", _OLDER, ["plugin"], 1 / 3, 1),
-    Target("RabbitMQ publish", "burst", "publish_per_s", _RABBITMQ, ["pika"], 0.7, 0.9),
+    Target("The same, with ahead=100ms", "steady", "p99_ms", "mqdelay-ahead-4.0", ["plugin"], 1.5, 2),
+    Target("RabbitMQ publish", "burst", "publish_per_s", _RABBITMQ, ["pika"], 0.8, 1),
     Target("RabbitMQ burst drain", "burst", "drain_s", _RABBITMQ, ["pika"], 0.7, 0.9),
     Target("Redis burst drain", "burst", "drain_s", "mqdelay-redis", ["bullmq"], 3, 5),
     Target("Redis publish", "burst", "publish_per_s", "mqdelay-redis", ["bullmq"], 2, 4),
     Target("PostgreSQL burst drain", "burst", "drain_s", "mqdelay-postgres", ["pgqueuer"], 2, 4),
     Target("aio-pika adapter", "pipelined", "publish_per_s", "mqdelay-aio-pika", ["bare-aio-pika"], 0.8, 1),
     Target("pika adapter", "one-at-a-time", "publish_per_s", "mqdelay-pika", ["bare-pika"], 0.8, 1),
-    Target(
-        "Publish on 16 threads", "threads", "publish_per_s", "mqdelay-threads", ["mqdelay-client"], 0.45, 0.7
-    ),
+    Target("Publish on 16 threads", "clients", "publish_per_s", "mqdelay-threads", _CLIENT, 0.45, 0.7),
+    Target("Publish with a key", "clients", "publish_per_s", "mqdelay-keyed", _CLIENT, 0.55, 0.8),
+    Target("publish_many", "clients", "publish_per_s", "mqdelay-batch", _CLIENT, 1, 1.5),
 ]
 HEADINGS = ["Measure", "Against", "mqdelay", "Peer", "Ratio", "Reach", "Aim", "Met"]
 NOT_MEASURED = "not measured"
