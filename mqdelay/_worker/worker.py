@@ -15,6 +15,7 @@ from mqdelay._model.hooks import Hook
 from mqdelay._model.limits import MAX_NAME_LENGTH, check_name
 from mqdelay._model.periodic import job_topic
 from mqdelay._model.topic import Topic, as_topic
+from mqdelay._runtime.lanes import for_each
 from mqdelay._runtime.supervision import any_crashed
 from mqdelay._worker.consumer import Consumer
 from mqdelay._worker.exits import containing_exits
@@ -227,11 +228,10 @@ class Worker:
             ]
             self._consumers += consumers
             try:
-                for consumer in consumers:
-                    await consumer.subscribe()
+                await for_each(consumers, Consumer.subscribe)
                 for ticker in tickers.values():
                     stack.push_async_callback(ticker.stop)
-                    await ticker.start()
+                await for_each(tickers.values(), Ticker.start)
                 _log.info(
                     "Group %s is handling %s on %s", self.group, ", ".join(self._handlers), session.address
                 )

@@ -103,13 +103,11 @@ class RabbitBackend:
     async def declare(self, inboxes: Sequence[Inbox]) -> None:
         if inboxes:
             self.broker.refuse_if_publish_only()
-            # A deadline for each, since there may be hundreds.
-            for resources in [*self.broker.router.base, *map(self.broker.router.topology.inbox, inboxes)]:
-                await self.broker.inbound.retry(partial(self.broker.inbound.declare, [resources], again=True))
-            for inbox in inboxes:
-                await self.broker.inbound.retry(
-                    partial(reclaim_retries, self.broker.inbound, self.broker.router.topology, inbox)
-                )
+            inbound, router = self.broker.inbound, self.broker.router
+            for resources in router.base:
+                await inbound.retry(partial(inbound.declare, [resources], again=True))
+            await inbound.declare_each([*map(router.topology.inbox, inboxes)], again=True)
+            await reclaim_retries(inbound, router.topology, inboxes)
             return
         resource_sets = list(self.broker.router.base)
         if self.broker.forwarder and self.broker.forwarder.exchange:

@@ -42,19 +42,13 @@ async def start_redirecting(connector: Connector, topology: Topology, old: Inbox
         await bind(connector, binding)
 
 
-async def stop_redirecting(connector: Connector, topology: Topology, inbox: Inbox) -> None:
+async def stop_redirecting(probe: Probe, topology: Topology, inbox: Inbox) -> None:
     """For a name that is in use again, and so gets its own retries."""
     alias = Exchange(_alias_name(topology, inbox), "fanout")
-    async with Probe(connector) as probe:
-        with suppress(BrokerRefusal):  # A user who may not unbind leaves this to `mqdelay setup`.
-            for binding in _redirections(topology, inbox, alias):
-                await probe.call(
-                    "exchange_unbind",
-                    alias.name,
-                    binding.source,
-                    binding.routing_key,
-                    dict(binding.arguments),
-                )
+    with suppress(BrokerRefusal):  # A user who may not unbind leaves this to `mqdelay setup`.
+        for binding in _redirections(topology, inbox, alias):
+            arguments = dict(binding.arguments)
+            await probe.call("exchange_unbind", alias.name, binding.source, binding.routing_key, arguments)
 
 
 async def discard_redirected(connector: Connector, topology: Topology, inbox: Inbox) -> None:

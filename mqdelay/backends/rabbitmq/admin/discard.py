@@ -31,11 +31,10 @@ async def start_discarding(connector: Connector, topology: Topology, destination
     await connector.retry(lambda: connector.declare([topology.core, resources], again=True))
 
 
-async def stop_discarding(connector: Connector, topology: Topology, destinations: Iterable[str]) -> None:
-    async with Probe(connector) as probe:
-        with suppress(BrokerRefusal):  # A user who may not unbind leaves this to `mqdelay setup`.
-            for to in destinations:
-                await unbind(probe, _binding(topology, to))
+async def stop_discarding(probe: Probe, topology: Topology, destinations: Iterable[str]) -> None:
+    with suppress(BrokerRefusal):  # A user who may not unbind leaves this to `mqdelay setup`.
+        for to in destinations:
+            await unbind(probe, _binding(topology, to))
 
 
 async def unbind(probe: Probe, binding: Binding) -> None:

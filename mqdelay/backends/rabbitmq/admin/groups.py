@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Collection, Iterator
 from contextlib import aclosing
 from functools import partial
 
@@ -10,6 +11,7 @@ from pika import BasicProperties
 from mqdelay._contract.admin import Unreplayable
 from mqdelay._model.envelope import Inbox
 from mqdelay._model.errors import Unavailable
+from mqdelay._runtime.lanes import in_lanes
 from mqdelay.backends.rabbitmq.admin.aliases import (
     bind,
     discard_redirected,
@@ -38,10 +40,19 @@ _log = logging.getLogger("mqdelay")
 _SETTLE_SECONDS = 0.25
 
 
-async def reclaim_retries(connector: Connector, topology: Topology, inbox: Inbox) -> None:
-    """Undo what removing or renaming the group left, so that its retries reach it and nobody else."""
-    await stop_discarding(connector, topology, _destinations(inbox))
-    await stop_redirecting(connector, topology, inbox)
+async def reclaim_retries(connector: Connector, topology: Topology, inboxes: Collection[Inbox]) -> None:
+    """Undo what removing or renaming a group left, so that its retries reach it and nobody else."""
+
+    async def reclaim(probe: Probe, inbox: Inbox) -> None:
+        await stop_discarding(probe, topology, _destinations(inbox))
+        await stop_redirecting(probe, topology, inbox)
+
+    async def lane(remaining: Iterator[Inbox]) -> None:
+        async with Probe(connector) as probe:
+            for inbox in remaining:
+                await connector.retry(partial(reclaim, probe, inbox))
+
+    await in_lanes(inboxes, lane)
 
 
 async def remove_inbox(broker: Broker, inbox: Inbox) -> None:
@@ -68,7 +79,7 @@ async def move_inbox(broker: Broker, old: Inbox, new: Inbox) -> None:
     declarations.remove(subscription)
     queues = ResourceSet(f"queues of {to_ready(new)}", tuple(declarations))
     await connector.retry(partial(connector.declare, [topology.core, queues], again=True))
-    await reclaim_retries(connector, topology, new)
+    await reclaim_retries(connector, topology, [new])
     await start_redirecting(connector, topology, old, new)
     await bind(connector, subscription)
     await _unbind(broker, old)

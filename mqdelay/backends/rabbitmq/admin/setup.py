@@ -35,7 +35,11 @@ class RabbitSetup:
     async def apply(self, plan: Plan) -> Sequence[Finding]:
         connector, forwarding = self.broker.outbound, self._forwarding(plan)
         key_store = IDENTITY if self.broker.forwarder else await self.ledger.identity()
-        for resources in [*self._resource_sets(plan.inboxes, plan.topics, key_store), *forwarding]:
+        resource_sets = self._resource_sets(plan.inboxes, plan.topics, key_store)
+        for resources in self.broker.router.base:
+            await connector.retry(partial(connector.declare, [resources]))
+        await connector.declare_each(resource_sets)
+        for resources in forwarding:
             await connector.retry(partial(connector.declare, [resources]))
         await self.declare(plan.inboxes)
         return await self._grow()

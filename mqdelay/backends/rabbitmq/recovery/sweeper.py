@@ -3,15 +3,18 @@
 import asyncio
 import logging
 import time
+from collections.abc import Iterator
 from contextlib import aclosing, suppress
-from functools import partial
+from functools import cache, partial
+from itertools import islice
 
 from mqdelay._model.envelope import Inbox
 from mqdelay._model.errors import ConfigurationError, MqdelayError
+from mqdelay._runtime.lanes import for_each, in_lanes
 from mqdelay._runtime.supervision import BackgroundLoop, Outage
 from mqdelay.backends.rabbitmq.sending.publisher import Publisher
 from mqdelay.backends.rabbitmq.topology.parked import plan_resend
-from mqdelay.backends.rabbitmq.topology.resources import ResourceSet
+from mqdelay.backends.rabbitmq.topology.resources import TO_TOPICS, Binding, ResourceSet
 from mqdelay.backends.rabbitmq.topology.routing import Router
 from mqdelay.backends.rabbitmq.transport.connection import NOT_FOUND, BrokerRefusal
 from mqdelay.backends.rabbitmq.transport.connector import Connector
@@ -23,6 +26,10 @@ _log = logging.getLogger("mqdelay")
 
 _LOOK_EVERY_SECONDS = 5.0
 _REDECLARE_EVERY_SECONDS = 60.0
+_QUIET_SECONDS = 0.02
+# Opening a channel costs the broker as much as counting five queues.
+_CHANNELS = 8
+_BINDINGS_ON_A_CHANNEL = 64
 
 
 class Sweeper:
@@ -33,12 +40,14 @@ class Sweeper:
         self._publisher = publisher
         self._router = router
         self._topology = router.topology
+        self._resources_of = cache(self._topology.inbox)
         self._watched: dict[QueueSubscription, Inbox] = {}
         self._maintained: dict[ResourceSet, None] = {}
         self._redeclared: set[str] = set()
         self._woken = asyncio.Event()
         self._pause = _LOOK_EVERY_SECONDS
         self._redeclared_at = time.monotonic()
+        self._found_missing = False
         self._outage = Outage("Cannot look after parked messages")
         self._loop = BackgroundLoop("sweeper", self._pause_and_sweep)
 
@@ -58,20 +67,25 @@ class Sweeper:
     async def close(self) -> None:
         await self._loop.stop()
 
-    def _inboxes(self) -> set[Inbox]:
+    def _inboxes(self) -> dict[Inbox, ResourceSet]:
         self._watched = {reader: inbox for reader, inbox in self._watched.items() if not reader.stopped}
-        return set(self._watched.values())
+        return {inbox: self._resources_of(inbox) for inbox in self._watched.values()}
 
     async def _pause_and_sweep(self) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(self._pause):
                 await self._woken.wait()
-        self._woken.clear()
+        while self._woken.is_set():  # A worker with hundreds of topics gets one sweep for them all.
+            self._woken.clear()
+            await asyncio.sleep(_QUIET_SECONDS)
         self._redeclared.clear()
         started, self._pause = time.monotonic(), _LOOK_EVERY_SECONDS
         try:
-            if started - self._redeclared_at > _REDECLARE_EVERY_SECONDS:
+            if self._found_missing:
                 await self._redeclare_own()
+                self._found_missing, self._redeclared_at = False, started
+            elif started - self._redeclared_at > _REDECLARE_EVERY_SECONDS:
+                await self._redeclare_unnoticed()
                 self._redeclared_at = started
             await self._sweep()
             self._outage.end()
@@ -79,24 +93,38 @@ class Sweeper:
             self._pause = min(max(self._pause, 10 * (time.monotonic() - started)), _REDECLARE_EVERY_SECONDS)
         except MqdelayError as error:
             if isinstance(error, BrokerRefusal) and error.code == NOT_FOUND:
-                self._redeclared_at -= _REDECLARE_EVERY_SECONDS
+                self._found_missing = True
             elif isinstance(error, ConfigurationError):
                 self._outage.begin(error)
                 self._pause = 10 * _REDECLARE_EVERY_SECONDS
 
     async def _sweep(self) -> None:
         await self._connector.declare([self._topology.core])
+        await self._empty(self._topology.parked)
+        occupied: list[str] = []
+
+        async def count(queues: Iterator[str]) -> None:
+            channel = await self._connector.channel()
+            try:
+                occupied.extend([queue for queue in queues if (await channel.count_once(queue)).ready])
+            finally:
+                channel.close()
+
         unclaimed = {self._topology.unclaimed(inbox.topic).name for inbox in self._inboxes()}
-        for queue in [self._topology.parked, *unclaimed]:
-            count = 0
-            async with aclosing(scan_queue(self._connector, queue)) as pages:
-                async for page in pages:
-                    await self._redeclare_own()
-                    sends = [send for received in page if (send := await self._send_on(received))]
-                    await asyncio.gather(*sends, return_exceptions=True)
-                    count += len(sends)
-            if count:
-                _log.info("Parked messages sent on from %s: %d", queue, count)
+        await in_lanes(unclaimed, count, _CHANNELS)
+        for queue in occupied:
+            await self._empty(queue)
+
+    async def _empty(self, queue: str) -> None:
+        count = 0
+        async with aclosing(scan_queue(self._connector, queue)) as pages:
+            async for page in pages:
+                await self._redeclare_own()
+                sends = [send for received in page if (send := await self._send_on(received))]
+                await asyncio.gather(*sends, return_exceptions=True)
+                count += len(sends)
+        if count:
+            _log.info("Parked messages sent on from %s: %d", queue, count)
 
     async def _send_on(self, received: Received) -> asyncio.Future[None] | None:
         if (resend := plan_resend(self._router, received.routing_key, received.properties)) is None:
@@ -110,9 +138,25 @@ class Sweeper:
         return sent
 
     async def _redeclare_own(self) -> None:
-        await self._redeclare(
-            [*self._router.base, *self._maintained, *map(self._topology.inbox, self._inboxes())]
-        )
+        await self._redeclare([*self._router.base, *self._maintained])
+        stale = [one for one in self._inboxes().values() if one.name not in self._redeclared]
+        await for_each(stale, lambda resources: self._redeclare([resources]))
+
+    async def _redeclare_unnoticed(self) -> None:
+        """Of an inbox, only the bindings whose loss parks nothing. Binding finds a missing queue too."""
+        await self._redeclare([*self._router.base, *self._maintained])
+        sources = (self._topology.name(TO_TOPICS), self._topology.name("dead"))
+        declarations = (d for resources in self._inboxes().values() for d in resources.declarations)
+        bindings = [d for d in declarations if isinstance(d, Binding) and d.source in sources]
+
+        try:
+            await in_lanes(bindings, self._bind, _CHANNELS)
+        except MqdelayError:
+            await self._redeclare_own()
+
+    async def _bind(self, bindings: Iterator[Binding]) -> None:
+        while some := tuple(islice(bindings, _BINDINGS_ON_A_CHANNEL)):
+            await self._connector.declare([ResourceSet("bindings", some)], again=True)
 
     async def _redeclare(self, resource_sets: list[ResourceSet]) -> None:
         for resources in resource_sets:

@@ -3,11 +3,13 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from functools import partial
 from typing import TypeVar
 
 from mqdelay._model.errors import ConfigurationError, MqdelayError, Unavailable
 from mqdelay._runtime.backoff import Backoff
+from mqdelay._runtime.lanes import for_each
 from mqdelay.backends.rabbitmq.topology.resources import ResourceSet
 from mqdelay.backends.rabbitmq.transport.connection import Channel, Connection, NoAnswer
 from mqdelay.backends.rabbitmq.transport.declaring import Declarer
@@ -52,6 +54,10 @@ class Connector:
             if len(self._endpoints) > 1 and not connection.blocked:
                 connection.abort("the broker does not answer")
             raise
+
+    async def declare_each(self, resource_sets: Collection[ResourceSet], *, again: bool = False) -> None:
+        """Declare sets that do not build on one another, many at once, each with its own `retry`."""
+        await for_each(resource_sets, lambda one: self.retry(partial(self.declare, [one], again=again)))
 
     def forget_declarations(self) -> None:
         if self._declarer:

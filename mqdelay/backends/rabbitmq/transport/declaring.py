@@ -7,8 +7,10 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from mqdelay._model.errors import ConfigurationError, Unavailable
+from mqdelay._runtime.batching import SharedCall
 from mqdelay.backends.rabbitmq.topology.resources import (
     Binding,
+    Declaration,
     Exchange,
     Queue,
     ResourceSet,
@@ -32,6 +34,27 @@ class DeclaringConnection(Protocol):
     async def channel(self) -> DeclaringChannel: ...
 
 
+class _ReopeningChannel:
+    """Opens a channel when it is first needed, and another after each refusal, which closes one."""
+
+    def __init__(self, connection: DeclaringConnection) -> None:
+        self._connection = connection
+        self._channel: DeclaringChannel | None = None
+
+    async def request(self, method: str, **arguments: Any) -> Any:
+        self._channel = self._channel or await self._connection.channel()
+        try:
+            return await self._channel.request(method, **arguments)
+        except BrokerRefusal:
+            await self.release()
+            raise
+
+    async def release(self) -> None:
+        channel, self._channel = self._channel, None
+        if channel:
+            await channel.release()
+
+
 class Declarer:
     def __init__(self, connection: DeclaringConnection) -> None:
         self.declared: set[str] = set()
@@ -41,6 +64,8 @@ class Declarer:
         self._forbidden: set[str] = set()
         self._rungs: set[str] = set()
         self._inherited: set[str] = set()
+        self._newest_queue = ""
+        self._make_recoverable = SharedCall(self._flush_queue_names)
 
     def successor(self, connection: DeclaringConnection) -> "Declarer":
         """For the next connection. It trusts the rungs, until it finds any queue missing.
@@ -55,21 +80,25 @@ class Declarer:
 
     async def declare(self, resource_sets: Iterable[ResourceSet]) -> None:
         wanted = list(resource_sets)
-        created = [queue for resources in wanted for queue in await self._declare(resources)]
+        channel = _ReopeningChannel(self._connection)
+        try:
+            created = [queue for resources in wanted if (queue := await self._declare(channel, resources))]
+        finally:
+            await channel.release()
         if created:
-            await self._make_recoverable(created[-1])
+            self._newest_queue = created[-1].name
+            await self._make_recoverable()
         self.declared.update(resources.name for resources in wanted)
         self._rungs.update(resources.name for resources in wanted if resources.parks)
 
-    async def _declare(self, resources: ResourceSet) -> list[Queue]:
-        """Returns the queues that were missing."""
-        queues = [queue for queue in resources.declarations if isinstance(queue, Queue)]
+    async def _declare(self, channel: DeclaringChannel, resources: ResourceSet) -> Queue | None:
+        """Returns the first queue that was missing, if any was."""
         try:
-            missing = [queue for queue in queues if await self._is_missing(queue)]
+            missing = await self._first_missing(channel, resources)
             if missing:  # This may be a new, empty broker.
                 self.declared -= self._inherited
                 self._inherited.clear()
-            await self._create_or_check(resources)
+            await self._create_or_check(channel, resources)
         except ConfigurationError as error:
             if isinstance(error, BrokerRefusal) and error.code == NOT_FOUND:
                 self.declared.clear()  # Something that these build on has been deleted.
@@ -77,25 +106,26 @@ class Declarer:
             raise ConfigurationError(f"{error}. {resources.hint}" if resources.hint else str(error)) from None
         return missing
 
-    async def _is_missing(self, queue: Queue) -> bool:
-        if repr(queue) in self._forbidden:
-            return False
-        channel = await self._connection.channel()
-        try:
-            await channel.request("queue_declare", queue=queue.name, passive=True)
-        except BrokerRefusal as refusal:
-            return "no queue" in str(refusal)
-        finally:
-            await channel.release()
-        return False
+    async def _first_missing(self, channel: DeclaringChannel, resources: ResourceSet) -> Queue | None:
+        for queue in resources.declarations:
+            if isinstance(queue, Queue) and not self._is_forbidden(queue):
+                try:
+                    await channel.request("queue_declare", queue=queue.name, passive=True)
+                except BrokerRefusal as refusal:
+                    if "no queue" in str(refusal):
+                        return queue
+        return None
 
-    async def _make_recoverable(self, queue: Queue) -> None:
+    def _is_forbidden(self, declaration: Declaration) -> bool:
+        return bool(self._forbidden) and repr(declaration) in self._forbidden
+
+    async def _flush_queue_names(self) -> None:
         """Have the broker write down a new quorum queue before anything is entrusted to it.
 
         RabbitMQ keeps the newest queue's name in a write cache for up to a second, and a kill meanwhile
         loses the queue's confirmed messages. Creating another quorum queue flushes that cache.
         """
-        name = f"{queue.name.partition('.')[0]}.scratch.{secrets.token_hex(4)}"
+        name = f"{self._newest_queue.partition('.')[0]}.scratch.{secrets.token_hex(4)}"
         arguments = {"x-queue-type": "quorum", "x-quorum-initial-group-size": 1, "x-expires": 60_000}
         channel = await self._connection.channel()
         try:
@@ -105,24 +135,18 @@ class Declarer:
         finally:
             await channel.release()
 
-    async def _create_or_check(self, resources: ResourceSet) -> None:
-        # A channel of its own, because a refusal closes it.
-        channel = await self._connection.channel()
-        try:
-            for declaration in resources.declarations:
-                if not isinstance(declaration, UsersExchange) and repr(declaration) not in self._forbidden:
-                    try:
-                        await _create(channel, declaration)
-                        continue
-                    except BrokerRefusal as refusal:
-                        if refusal.code != ACCESS_REFUSED and not _serves_as_it_is(declaration, refusal):
-                            raise
-                    self._forbidden.add(repr(declaration))
-                    channel = await self._connection.channel()
-                if not isinstance(declaration, Binding) and not await _check(channel, declaration):
-                    channel = await self._connection.channel()
-        finally:
-            await channel.release()
+    async def _create_or_check(self, channel: DeclaringChannel, resources: ResourceSet) -> None:
+        for declaration in resources.declarations:
+            if not isinstance(declaration, UsersExchange) and not self._is_forbidden(declaration):
+                try:
+                    await _create(channel, declaration)
+                    continue
+                except BrokerRefusal as refusal:
+                    if refusal.code != ACCESS_REFUSED and not _serves_as_it_is(declaration, refusal):
+                        raise
+                self._forbidden.add(repr(declaration))
+            if not isinstance(declaration, Binding):
+                await _check(channel, declaration)
 
 
 async def _create(channel: DeclaringChannel, declaration: Exchange | Queue | Binding) -> None:
@@ -151,14 +175,14 @@ def _serves_as_it_is(declaration: Exchange | Queue | Binding, refusal: BrokerRef
     return True
 
 
-async def _check(channel: DeclaringChannel, declaration: Exchange | Queue | UsersExchange) -> bool:
-    """Raises if it is missing. Returns False, with the channel closed, if the user may not even look."""
+async def _check(channel: DeclaringChannel, declaration: Exchange | Queue | UsersExchange) -> None:
+    """Raises if it is missing, and passes if the user may not even look."""
     kind = "queue" if isinstance(declaration, Queue) else "exchange"
     try:
         await channel.request(f"{kind}_declare", **{kind: declaration.name}, passive=True)
     except BrokerRefusal as refusal:
         if refusal.code == ACCESS_REFUSED:
-            return False
+            return
         if f"no {kind}" not in str(refusal):  # It exists, on a node that is down.
             raise
         if isinstance(declaration, UsersExchange):
@@ -166,4 +190,3 @@ async def _check(channel: DeclaringChannel, declaration: Exchange | Queue | User
         else:
             fix = "this user may not create it, so run `mqdelay setup` as one who may"
         raise ConfigurationError(f"{kind} {declaration.name!r} does not exist: {fix}") from None
-    return True
