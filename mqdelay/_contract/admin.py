@@ -108,7 +108,7 @@ class Admin(Protocol):
     async def stats(self, named: Sequence[Inbox] = ()) -> Stats:
         """Count, and change nothing."""
 
-    def dead_letters(self, inbox: Inbox) -> AsyncGenerator[Sequence[Delivery] | Delivery, None]:
+    def dead_letters(self, inbox: Inbox) -> AsyncGenerator[Sequence[Delivery], None]:
         """The dead letters that are there now, oldest first, a page at a time. The caller closes this.
 
         The caller settles a page's letters, many at once, before it asks for the next.

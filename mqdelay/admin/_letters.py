@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -198,7 +198,6 @@ class Selection:
             try:
                 async with aclosing(admin.dead_letters(inbox)) as pages:
                     async for page in pages:
-                        page = page if isinstance(page, Sequence) else [page]
                         for batch in _in_batches(one for one in page if self._is_chosen(one.envelope)):
                             found = True
                             yield inbox.group, batch

@@ -12,9 +12,10 @@ from tests.support import declare, eventually, wait_for_dead
 
 
 async def replay_all(mq):
-    async with aclosing(mq._session.backend.admin.dead_letters(Inbox("a", "order"))) as letters:
-        async for letter in letters:
-            await letter.replace(replace(letter.envelope, error=None))
+    async with aclosing(mq._session.backend.admin.dead_letters(Inbox("a", "order"))) as pages:
+        async for page in pages:
+            for letter in page:
+                await letter.replace(replace(letter.envelope, error=None))
 
 
 async def test_a_cancel_holds_for_every_group_and_only_its_topic_and_key(site, mq):

@@ -172,12 +172,13 @@ async def test_dead_letters_come_oldest_first_across_batches(mq, store):
             Exchange(INBOX, successors=[Successor(c.lease, 0, True, c.record) for c in copies])
         )
     bodies = []
-    async for letter in mq._session.backend.admin.dead_letters(INBOX):
-        bodies.append(int(letter.envelope.body))
-        if bodies[-1]:
-            letter.ack()
-        else:
-            await letter.replace(replace(letter.envelope, error=None))
+    async for page in mq._session.backend.admin.dead_letters(INBOX):
+        for letter in page:
+            bodies.append(int(letter.envelope.body))
+            if bodies[-1]:
+                letter.ack()
+            else:
+                await letter.replace(replace(letter.envelope, error=None))
     assert bodies == list(range(700))
     [group] = (await Admin(mq).stats()).groups
     assert (group.ready, group.dead) == (1, 0)

@@ -1,12 +1,14 @@
 from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
+from functools import partial
 
 from mqdelay._contract.admin import TIME_LEFT_BOUNDS_MS, Finding, Stats, judge_clock
 from mqdelay._contract.delivery import Delivery
 from mqdelay._model.clock import Clock
 from mqdelay._model.envelope import Envelope, Inbox
+from mqdelay._runtime.batching import Batcher
 from mqdelay.backends.leases import records
-from mqdelay.backends.leases.store import Copy, Exchange, Lease, Store
+from mqdelay.backends.leases.store import Copy, Exchange, Lease, Store, Successor
 from mqdelay.backends.leases.subscription import to_successor
 
 _TOLERABLE_SKEW_MS = 1000
@@ -15,13 +17,14 @@ _TOLERABLE_SKEW_MS = 1000
 class DeadLetter:
     interruptions = 0
 
-    def __init__(self, copy: Copy, inbox: Inbox, store: Store, clock: Clock, drops: list[Lease]) -> None:
+    def __init__(
+        self, copy: Copy, inbox: Inbox, clock: Clock, drops: list[Lease], replays: Batcher[Successor, None]
+    ) -> None:
         self.envelope = records.decode(inbox.topic, copy.record)
         self.held = True
         self.fingerprint = copy.lease.copy
         self.lease = copy.lease
-        self._inbox = inbox
-        self._store = store
+        self._replays = replays
         self._clock = clock
         self._drops = drops
 
@@ -32,8 +35,7 @@ class DeadLetter:
 
     async def replace(self, successor: Envelope) -> None:
         if self.held:
-            replacement = to_successor(self.lease, successor, self._clock)
-            await self._store.exchange(Exchange(self._inbox, successors=[replacement]))
+            await self._replays.submit(to_successor(self.lease, successor, self._clock))
             self.held = False
 
 
@@ -61,17 +63,19 @@ class StoreAdmin:
             groups=sorted(counts.groups, key=lambda group: (group.group, group.topic)),
         )
 
-    async def dead_letters(self, inbox: Inbox) -> AsyncGenerator[Delivery, None]:
+    async def dead_letters(self, inbox: Inbox) -> AsyncGenerator[Sequence[Delivery], None]:
         until_ms, after = await self._store.now_ms(), (0, 0)
         drops: list[Lease] = []
-        while batch := await self._store.dead_letters(inbox, after, until_ms):
-            try:
-                for died_ms, copy in batch:
-                    after = died_ms, copy.lease.copy
-                    yield DeadLetter(copy, inbox, self._store, self._clock, drops)
-            finally:
+        replays: Batcher[Successor, None] = Batcher(partial(self._replay, inbox), "replays")
+        try:
+            while batch := await self._store.dead_letters(inbox, after, until_ms):
+                died_ms, last = batch[-1]
+                after = died_ms, last.lease.copy
+                yield [DeadLetter(copy, inbox, self._clock, drops, replays) for _, copy in batch]
                 await self._drop(inbox, drops)
-        await self._drop(inbox, drops)
+        finally:
+            await replays.close()
+            await self._drop(inbox, drops)
 
     async def remove(self, inbox: Inbox) -> None:
         while not await self._store.remove_some(inbox):
@@ -83,6 +87,10 @@ class StoreAdmin:
 
     async def diagnose(self) -> Sequence[Finding]:
         return [*await self._store.diagnose(), await self._compare_clocks()]
+
+    async def _replay(self, inbox: Inbox, successors: list[Successor]) -> list[None]:
+        await self._store.exchange(Exchange(inbox, successors=successors))
+        return [None] * len(successors)
 
     async def _drop(self, inbox: Inbox, drops: list[Lease]) -> None:
         if drops:

@@ -41,11 +41,10 @@ class MemoryAdmin:
                 ],
             )
 
-    async def dead_letters(self, inbox: Inbox) -> AsyncGenerator[Delivery, None]:
+    async def dead_letters(self, inbox: Inbox) -> AsyncGenerator[Sequence[Delivery], None]:
         with self._store.lock:
             copies = list(self._store.dead.get(inbox, {}))
-        for copy in copies:
-            yield MemoryDelivery(copy, self._store, self._clock, lambda _: None)
+        yield [MemoryDelivery(copy, self._store, self._clock, lambda _: None) for copy in copies]
 
     async def remove(self, inbox: Inbox) -> None:
         with self._store.lock:
