@@ -19,19 +19,32 @@ def publish(
     channel: Channel, route: Route, routing_key: str, properties: BasicProperties, body: bytes
 ) -> None:
     """As `basic_publish`, with the route's headers added. If it raises, it has written nothing."""
-    number = channel.channel_number
+    max_body_bytes = channel.connection._body_max_length
+    channel._publish_marshaled(
+        [encode(channel.channel_number, max_body_bytes, route, routing_key, properties, body)]
+    )
+
+
+def encode(
+    channel_number: int,
+    max_body_bytes: int,
+    route: Route,
+    routing_key: str,
+    properties: BasicProperties,
+    body: bytes,
+) -> bytes:
+    """`max_body_bytes` is the most that one frame may hold of the body."""
     header = _CONTENT_START.pack(properties.INDEX, len(body)) + _with_route_headers(properties, route)
     parts = [
-        _method_frame(number, route.exchange, routing_key, route.mandatory),
-        _FRAME_START.pack(spec.FRAME_HEADER, number, len(header)),
+        _method_frame(channel_number, route.exchange, routing_key, route.mandatory),
+        _FRAME_START.pack(spec.FRAME_HEADER, channel_number, len(header)),
         header,
         _FRAME_END,
     ]
-    most = channel.connection._body_max_length
-    for start in range(0, len(body), most):
-        fragment = body[start : start + most]
-        parts += (_FRAME_START.pack(spec.FRAME_BODY, number, len(fragment)), fragment, _FRAME_END)
-    channel._publish_marshaled([b"".join(parts)])
+    for start in range(0, len(body), max_body_bytes):
+        fragment = body[start : start + max_body_bytes]
+        parts += (_FRAME_START.pack(spec.FRAME_BODY, channel_number, len(fragment)), fragment, _FRAME_END)
+    return b"".join(parts)
 
 
 @lru_cache(maxsize=4096)
