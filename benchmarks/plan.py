@@ -7,6 +7,7 @@ from typing import NamedTuple
 from benchmarks.interface_workloads import INTERFACE_WORKLOADS, RELAY_BACKLOGS
 from benchmarks.key_workloads import key_history, late_cancel, mass_cancel
 from benchmarks.look_up_workloads import look_ups_at_scale, warm_get
+from benchmarks.operation_workloads import OPERATION_WORKLOADS
 from benchmarks.spread_workload import spread
 from benchmarks.stage import Stage
 from benchmarks.worker_workloads import CASES, WORKER_WORKLOADS
@@ -41,6 +42,7 @@ WORKLOADS: dict[str, Callable[[Stage], dict]] = {
     "look-ups-at-scale": look_ups_at_scale,
     **WORKER_WORKLOADS,
     **INTERFACE_WORKLOADS,
+    **OPERATION_WORKLOADS,
 }
 
 _RABBITMQ = ["mqdelay-rabbitmq"]
@@ -87,6 +89,14 @@ PARTS = {
         Step("tasks", ["mqdelay-celery", "celery", "mqdelay-django", "mqdelay-blocking"]),
         Step("outbox-writes", _OUTBOXES),
         *(Step(f"relay-{kind}", _OUTBOXES) for kind in RELAY_BACKLOGS),
+    ],
+    "operations": [
+        Step("replay", ["mqdelay-admin", "mqdelay-command", "mqdelay-client"], runs=3),
+        Step("dead-letters", [f"mqdelay-admin{server}" for server in ("", "-redis", "-postgres", "-sqlite")]),
+        Step("many-topics", ["mqdelay-topics", "mqdelay-topics-released"]),
+        Step("bridge", ["mqdelay-bridge"]),
+        Step("rocketmq-burst", ["mqdelay-rocketmq", "rocketmq-client"], runs=3),
+        Step("rocketmq-burst-x10", ["mqdelay-rocketmq"]),
     ],
     "scaling": [
         Step("burst-two-workers", _SERVERS),

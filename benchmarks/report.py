@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks import chart, targets
 from benchmarks.interface_workloads import INTERFACE_TABLES
+from benchmarks.operation_workloads import OPERATION_TABLES
 from benchmarks.results import Results, number
 from benchmarks.roster import CONTENDERS, SERVER_LABELS
 from benchmarks.spread_workload import SPREAD_COLUMNS
@@ -41,6 +42,7 @@ _TABLES = {
     ),
     "workers": ({name: case.title for name, case in CASES.items()}, WORKER_COLUMNS),
     **INTERFACE_TABLES,
+    **OPERATION_TABLES,
     "cancels": ({"mass-cancel": "Nine in ten", "late-cancel": "Just in time"}, _CANCELS),
     "warm-get": (
         {"warm-get": ""},
@@ -72,6 +74,7 @@ _TABLES = {
 _VARIANTS = {
     "burst-x10": ("Burst of 100,000", "burst", 10),
     "steady-x10": ("Steady at 2,000/s", "steady", 10),
+    "rocketmq-burst-x10": ("Burst of 50,000", "rocketmq-burst", 10),
     "burst-two-workers": ("Burst, two workers", "burst", 1),
     "burst-keyed": ("Burst, with keys", "burst", 1),
 }

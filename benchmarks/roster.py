@@ -71,6 +71,16 @@ CONTENDERS = {
         _peer("procrastinate", "procrastinate", "postgres", setup=_SCHEMA),
         _ours("sqlite", "sqlite"),
         _ours("rocketmq", "rocketmq", tick_ms=1000),
+        _peer("rocketmq-client", "rocketmq-python-client", "rocketmq", "rocketmq_client", tick_ms=1000),
+        _ours("admin", "rabbitmq", "Admin", "mqdelay_admin"),
+        _ours("command", "rabbitmq", "mqdelay dead replay", "mqdelay_admin"),
+        *(
+            _ours(f"admin-{store}", store, "Admin", "mqdelay_admin")
+            for store in ("redis", "postgres", "sqlite")
+        ),
+        _ours("topics", "rabbitmq", "mqdelay", "mqdelay_topics"),
+        _ours("topics-released", "rabbitmq", "mqdelay, last release", "mqdelay_topics"),
+        _ours("bridge", "rabbitmq", "mqdelay bridge", "mqdelay_bridge"),
         _ours("heap", "memory", "mqdelay, heap"),
         _ours("wheel", "memory", "mqdelay, wheel", options="timer=wheel"),
         _interface("aio-pika", "The aio-pika adapter", "aio_pika_adapter"),

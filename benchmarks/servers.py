@@ -8,7 +8,8 @@ import psycopg
 import redis
 
 from harness import Postgres, RabbitMQ, Redis
-from harness.rocketmq import RocketMQ
+from harness.base import LOOPBACK, free_port
+from harness.rocketmq import GRPC, RocketMQ
 
 PLUGIN_FILE = os.environ.get("MQDELAY_TEST_PLUGIN_FILE")
 
@@ -42,13 +43,22 @@ def _namespace(server):
     yield f"{server.url}?namespace={namespace}"
 
 
+def _rocketmq():
+    """The official client connects to the port that the proxy advertises, so that must be the host's too."""
+    port = free_port()
+    server = RocketMQ(grpcServerPort=port, metricCollectorMode="off")
+    del server.ports[GRPC]
+    server.ports[port], server.url = port, f"rocketmq://{LOOPBACK}:{port}"
+    return server
+
+
 _KINDS = {
     "rabbitmq": (lambda: RabbitMQ("4.3"), _vhost),
     "rabbitmq-4.0": (lambda: RabbitMQ("4.0", plugin_file=PLUGIN_FILE), _vhost),
     "redis": (Redis, _flushed),
     "redis-expiry": (lambda: Redis("--notify-keyspace-events", "Ex"), _flushed),
     "postgres": (Postgres, _database),
-    "rocketmq": (RocketMQ, _namespace),
+    "rocketmq": (_rocketmq, _namespace),
 }
 
 

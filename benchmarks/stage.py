@@ -58,7 +58,7 @@ class Stage:
     def start(self, workers: int = 1, command: str | None = None) -> None:
         """Start a producer and workers, and see a message through."""
         if self.contender.setup:
-            self._spawn("setup", self.contender.setup).finish()
+            self.spawn("setup", self.contender.setup).finish()
         self.producer = self.new_producer()
         if not self.contender.worker:
             self.workers = [self.producer]
@@ -69,10 +69,10 @@ class Stage:
 
     def new_producer(self) -> Process:
         usual = f"python -m benchmarks.producer {self.contender.module}"
-        return self._spawn("producer", self.contender.producer or usual)
+        return self.spawn("producer", self.contender.producer or usual)
 
     def start_workers(self, count: int, command: str | None = None) -> None:
-        self.workers = [self._spawn("worker", command or self.contender.worker) for _ in range(count)]
+        self.workers = [self.spawn("worker", command or self.contender.worker) for _ in range(count)]
         if (command or self.contender.worker).startswith("mqdelay"):
             for worker in self.workers:
                 worker.wait_for_log("is handling")
@@ -142,7 +142,7 @@ class Stage:
                 break
         return time.monotonic() - began
 
-    def _spawn(self, role: str, command: str) -> Process:
+    def spawn(self, role: str, command: str) -> Process:
         self._processes += 1
         # Nothing is inherited, so no setting of the user's can point a contender at another server.
         environment = {

@@ -6,6 +6,7 @@ from benchmarks.results import Results, number
 from benchmarks.roster import CONTENDERS
 
 UNITS = {"drain_s": " s", "publish_per_s": "/s", "publisher_us": " µs", "p99_ms": " ms"}
+UNITS |= {"first_start_s": " s", "start_s": " s", "idle_percent": "% of a core"}
 MEMORY_REACH_MB, MEMORY_AIM_MB = 5, 0
 
 
@@ -23,6 +24,7 @@ class Target(NamedTuple):
 
 _RABBITMQ, _OLDER = "mqdelay-rabbitmq", "mqdelay-rabbitmq-4.0"
 _CLIENT = ["mqdelay-client"]
+_RELEASED, _OFFICIAL = ["mqdelay-topics-released"], ["rocketmq-client"]
 TARGETS = [
     Target("RabbitMQ burst drain", "burst", "drain_s", _RABBITMQ, ["celery"], 5, 10),
     Target("RabbitMQ 4.0 burst drain", "burst", "drain_s", _OLDER, ["plugin"], 1, 1.5),
@@ -41,6 +43,13 @@ TARGETS = [
     Target("Publish on 16 threads", "clients", "publish_per_s", "mqdelay-threads", _CLIENT, 0.45, 0.7),
     Target("Publish with a key", "clients", "publish_per_s", "mqdelay-keyed", _CLIENT, 0.55, 0.8),
     Target("publish_many", "clients", "publish_per_s", "mqdelay-batch", _CLIENT, 1, 1.5),
+    Target("Admin.replay", "replay", "publish_per_s", "mqdelay-admin", _CLIENT, 0.3, 0.5),
+    Target("mqdelay dead replay", "replay", "publish_per_s", "mqdelay-command", _CLIENT, 0.3, 0.5),
+    Target("250 topics, first start", "many-topics", "first_start_s", "mqdelay-topics", _RELEASED, 3, 10),
+    Target("250 topics, later start", "many-topics", "start_s", "mqdelay-topics", _RELEASED, 3, 10),
+    Target("250 topics, idle broker", "many-topics", "idle_percent", "mqdelay-topics", _RELEASED, 3, 10),
+    Target("RocketMQ publish", "rocketmq-burst", "publish_per_s", "mqdelay-rocketmq", _OFFICIAL, 2, 3),
+    Target("RocketMQ burst drain", "rocketmq-burst", "drain_s", "mqdelay-rocketmq", _OFFICIAL, 2, 3),
 ]
 HEADINGS = ["Measure", "Against", "mqdelay", "Peer", "Ratio", "Reach", "Aim", "Met"]
 NOT_MEASURED = "not measured"
