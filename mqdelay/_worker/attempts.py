@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import replace
@@ -52,8 +52,9 @@ class Attempts:
         hooks: Sequence[Hook],
         threads: Executor | None,
         ticker: Ticker | None,
+        is_stopping: Callable[[], bool],
     ) -> None:
-        self.stopping = False
+        self._is_stopping = is_stopping
         self._handler = handler
         self._client = client
         self._session = session = session_of(client)
@@ -177,11 +178,13 @@ class Attempts:
         task = asyncio.current_task()
         if not (task and task.cancelling()):
             return False
-        if not self.stopping:  # `asyncio.run` cancels every task at once, before the worker knows of it.
+        if (
+            not self._is_stopping()
+        ):  # `asyncio.run` cancels every task at once, before the worker knows of it.
             await asyncio.sleep(_SECONDS_TO_NOTICE_SHUTDOWN)
-        while not self.stopping and task.uncancel():
+        while not self._is_stopping() and task.uncancel():
             pass
-        return self.stopping
+        return self._is_stopping()
 
     async def _fail(self, job: Job, raised: BaseException, run: Run | None) -> Envelope | None:
         envelope, error = job.delivery.envelope, deciding_error(raised)

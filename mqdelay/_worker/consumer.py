@@ -40,7 +40,7 @@ class Consumer:
         self._threads = (
             None if handler.is_async else session.new_executor(handler.concurrency, f"mqdelay {handler}")
         )
-        self._attempts = Attempts(handler, client, hooks, self._threads, ticker)
+        self._attempts = Attempts(handler, client, hooks, self._threads, ticker, lambda: self._stopping)
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()
         self._task_name = f"mqdelay {handler}"
@@ -75,14 +75,14 @@ class Consumer:
         Whatever the server does, it takes no longer than that and the client's timeout.
         """
         grace_ends, timeout = self._loop.time() + grace, self._session.timeout
-        self._stopping = self._attempts.stopping = True
+        self._stopping = True
         try:
             if self._subscription:
                 with suppress(TimeoutError):
                     async with asyncio.timeout_at(grace_ends + timeout / 4):
                         await self._subscription.stop()
             for job in self.adopt(self._quarantine.withdraw(self)):
-                self.put_back(job, job.unstarted())
+                self.put_back(job)
             self._early.release_all()
             self._put_back_waiting()
             await self._wait_for_tasks(grace_ends)
@@ -109,7 +109,7 @@ class Consumer:
     def enqueue(self, job: Job, *, first: bool = False) -> None:
         if self._stopping:
             self._quarantine.forget(job)
-            self.put_back(job, job.unstarted())
+            self.put_back(job)
             return
         if self._early.hold(job):
             self._make_room_for_early(job)
@@ -128,8 +128,9 @@ class Consumer:
                 LONGEST_WAIT_SECONDS, self._check_wait
             )
 
-    def put_back(self, job: Job, successor: Envelope, wait_ms: int = 0) -> asyncio.Task[None]:
+    def put_back(self, job: Job, wait_ms: int = 0) -> asyncio.Task[None]:
         """Replacing a message with itself, unlike letting it go, does not count as an interruption."""
+        successor = job.unstarted()
         if wait_ms:
             successor = successor.moved_to(max(successor.due_ms, self._session.clock.due_after(wait_ms)))
         return self._spawn(self._replace(job, successor))
@@ -184,7 +185,7 @@ class Consumer:
             await self._attempts.make(job)
         except asyncio.CancelledError:
             if not self._stopping:  # At shutdown, `_close` gives it back.
-                self.put_back(job, job.unstarted())
+                self.put_back(job)
             raise
         else:
             self._settle(job)
@@ -243,7 +244,7 @@ class Consumer:
     def _put_back_waiting(self) -> None:
         while self._waiting:
             job = self._take_waiting()
-            self.put_back(job, job.unstarted())
+            self.put_back(job)
             self._quarantine.forget(job)
 
     async def _wait_for_tasks(self, deadline: float) -> None:
@@ -285,4 +286,4 @@ class Consumer:
         for job, task in unfinished.items():
             self._quarantine.forget(job)
             if task.cancelled() or not task.done():
-                self.put_back(job, job.unstarted())
+                self.put_back(job)

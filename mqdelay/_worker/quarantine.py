@@ -14,7 +14,6 @@ from typing import Protocol
 from weakref import WeakValueDictionary
 
 from mqdelay._contract.delivery import Delivery
-from mqdelay._model.envelope import Envelope
 from mqdelay._runtime.supervision import BackgroundLoop
 from mqdelay._worker.job import Job
 
@@ -37,7 +36,7 @@ class Member(Protocol):
         """Take over the deliveries of messages that it still has, and return the other jobs."""
 
     def enqueue(self, job: Job, *, first: bool = False) -> None: ...
-    def put_back(self, job: Job, successor: Envelope, wait_ms: int = 0) -> asyncio.Task[None]: ...
+    def put_back(self, job: Job, wait_ms: int = 0) -> asyncio.Task[None]: ...
     def dispatch(self) -> None: ...
 
 
@@ -102,13 +101,13 @@ class Quarantine:
                 member.enqueue(job)
             elif self._is_cleared(job):
                 job.interruptions = _PRIME_SUSPECT - 1
-                putting_back.append(member.put_back(job, job.unstarted()))
+                putting_back.append(member.put_back(job))
             elif self._admit(job):
                 admitted.append((member, job))
             else:
                 # A broker pushes it back even to a loop that the culprit blocks. That must not convict it.
                 job.interruptions = min(job.interruptions, _PRIME_SUSPECT)
-                putting_back.append(member.put_back(job, job.unstarted(), _TURN_MS))
+                putting_back.append(member.put_back(job, _TURN_MS))
         if admitted and putting_back:
             await asyncio.wait(putting_back, timeout=_PUTTING_BACK_SECONDS)
             await asyncio.sleep(_SETTLE_SECONDS)
