@@ -1,10 +1,11 @@
 """Prometheus metrics of publishing and handling."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from mqdelay._model.errors import ConfigurationError, InvalidArgument, NotSent, Refused
 from mqdelay._worker.worker import Worker
@@ -44,32 +45,43 @@ class Metrics(Hook):
     def expect(self, worker: Worker) -> None:
         """Start a worker's series at zero, so that `increase()` sees even its first dead letter."""
         for topic in worker.topics:
-            _series_in(self.registry).start_runs(worker.group, topic)
+            _series_in(self.registry).of_inbox(worker.group, topic)
 
     @contextmanager
     def publishing(self, publication: Publication) -> Iterator[None]:
         """Times a publish, and counts it by its outcome."""
-        series = _series_in(self.registry)
-        series.start_publishes(publication.topic)
-        with series.publish_duration.labels(publication.topic).time():
-            yield
+        series, began = _series_in(self.registry).of_topic(publication.topic), time.perf_counter()
+        yield
+        series.duration.observe(time.perf_counter() - began)
         outcome = next(
             name for name, kind in _PUBLISH_OUTCOMES.items() if isinstance(publication.error, kind)
         )
-        series.publishes.labels(publication.topic, outcome).inc()
+        series.outcomes[outcome].inc()
 
     @contextmanager
     def handling(self, run: Run) -> Iterator[None]:
         """Records an attempt's lateness and duration, and counts it by its outcome."""
-        series = _series_in(self.registry)
-        series.start_runs(run.group, run.topic)
-        series.lateness.labels(run.group, run.topic).observe((run.started_at - run.due_at).total_seconds())
-        with (
-            series.running.labels(run.group, run.topic).track_inprogress(),
-            series.run_duration.labels(run.group, run.topic).time(),
-        ):
+        series, began = _series_in(self.registry).of_inbox(run.group, run.topic), time.perf_counter()
+        series.lateness.observe((run.started_at - run.due_at).total_seconds())
+        series.running.inc()
+        try:
             yield
-        series.runs.labels(run.group, run.topic, run.outcome).inc()
+        finally:
+            series.running.dec()
+        series.duration.observe(time.perf_counter() - began)
+        series.outcomes[run.outcome].inc()
+
+
+class _TopicSeries(NamedTuple):
+    outcomes: dict[str, Counter]
+    duration: Histogram
+
+
+class _InboxSeries(NamedTuple):
+    outcomes: dict[str, Counter]
+    duration: Histogram
+    lateness: Histogram
+    running: Gauge
 
 
 class _Series:
@@ -89,18 +101,23 @@ class _Series:
         self.running = Gauge(
             "mqdelay_running", "Attempts in progress.", inbox, registry=registry, multiprocess_mode="livesum"
         )
+        # Looking up a label costs more than counting does, so it is done once.
+        self.of_topic = cache(self._start_topic)
+        self.of_inbox = cache(self._start_inbox)
+
+    def _start_topic(self, topic: str) -> _TopicSeries:
         # `increase()` cannot see the step from no series to 1, so every outcome starts at 0 on first use.
-        self.start_publishes = cache(self._start_publishes)
-        self.start_runs = cache(self._start_runs)
+        outcomes = {outcome: self.publishes.labels(topic, outcome) for outcome in _PUBLISH_OUTCOMES}
+        return _TopicSeries(outcomes, self.publish_duration.labels(topic))
 
-    def _start_publishes(self, topic: str) -> None:
-        for outcome in _PUBLISH_OUTCOMES:
-            self.publishes.labels(topic, outcome)
-
-    def _start_runs(self, group: str, topic: str) -> None:
-        self.lateness.labels(group, topic)
-        for outcome in get_args(Outcome):
-            self.runs.labels(group, topic, outcome)
+    def _start_inbox(self, *inbox: str) -> _InboxSeries:
+        outcomes = {outcome: self.runs.labels(*inbox, outcome) for outcome in get_args(Outcome)}
+        return _InboxSeries(
+            outcomes,
+            self.run_duration.labels(*inbox),
+            self.lateness.labels(*inbox),
+            self.running.labels(*inbox),
+        )
 
 
 _series_in = cache(_Series)  # A registry refuses a second metric of the same name.
