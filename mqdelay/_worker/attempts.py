@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -17,7 +16,7 @@ from mqdelay._model.hooks import Hook, Run, observed
 from mqdelay._model.periodic import tick_id
 from mqdelay._runtime.supervision import Outage
 from mqdelay._worker import django
-from mqdelay._worker.calls import call_on_thread, within
+from mqdelay._worker.calls import ThreadCalls, within
 from mqdelay._worker.exits import in_handler
 from mqdelay._worker.handler import Handler
 from mqdelay._worker.job import Job
@@ -50,7 +49,7 @@ class Attempts:
         handler: Handler,
         client: Client,
         hooks: Sequence[Hook],
-        threads: Executor | None,
+        threads: ThreadCalls | None,
         ticker: Ticker | None,
         is_stopping: Callable[[], bool],
     ) -> None:
@@ -73,6 +72,8 @@ class Attempts:
             job.successor = await self._make(job)
         except Exception as error:
             job.successor = await self._conclude(job, error, Verdict("dead"))
+        finally:
+            in_handler.set(False)  # Or the tasks that the consumer starts next pass for the handler's.
 
     async def _make(self, job: Job) -> Envelope | None:
         envelope = job.delivery.envelope
@@ -220,12 +221,12 @@ class Attempts:
     async def _call(self, message: Message[Any]) -> None:
         handler = self._handler
         in_handler.set(True)
-        if handler.is_async:
+        if self._threads is None:
             result = handler.function(message)
         else:
-            result = await call_on_thread(self._threads, handler.function, message)
+            result = await self._threads.call(handler.function, message)
         # A plain decorator can hide an async handler, which must not be acked without having run.
-        if inspect.isawaitable(result):
+        if result is not None and inspect.isawaitable(result):
             running = result if handler.timeout is None else within(handler.timeout, result)
             result = await self._pacer.pace(running)
         # `return` for `raise` must not lose the message.

@@ -18,6 +18,7 @@ from mqdelay._model.log_fields import message_fields
 from mqdelay._runtime.backoff import Backoff
 from mqdelay._runtime.read_ahead import LONGEST_WAIT_SECONDS, ReadAhead
 from mqdelay._worker.attempts import Attempts
+from mqdelay._worker.calls import ThreadCalls
 from mqdelay._worker.early import EarlyJobs
 from mqdelay._worker.handler import Handler
 from mqdelay._worker.job import Job
@@ -37,9 +38,9 @@ class Consumer:
     ) -> None:
         self._handler = handler
         self._session = session = session_of(client)
-        self._threads = (
-            None if handler.is_async else session.new_executor(handler.concurrency, f"mqdelay {handler}")
-        )
+        self._threads = None
+        if not handler.is_async:
+            self._threads = ThreadCalls(session.new_executor(handler.concurrency, f"mqdelay {handler}"))
         self._attempts = Attempts(handler, client, hooks, self._threads, ticker, lambda: self._stopping)
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()
@@ -269,7 +270,7 @@ class Consumer:
             if timer:
                 timer.cancel()
         if self._threads:
-            self._threads.shutdown(wait=False, cancel_futures=True)
+            self._threads.close()
 
     async def _cancel_handlers(self, seconds: float) -> None:
         if not (unfinished := dict(self._running)):

@@ -3,12 +3,12 @@
 import asyncio
 import inspect
 import logging
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 from mqdelay._client.client import Client, session_of
 from mqdelay._model.log_fields import message_fields
-from mqdelay._worker.calls import call_on_thread
+from mqdelay._worker.calls import ThreadCalls
 from mqdelay._worker.exits import in_handler
 from mqdelay._worker.handler import Handler, OnDead, is_async
 from mqdelay._worker.job import Job
@@ -63,9 +63,8 @@ async def _call(
         else:
             # A thread cannot be stopped, so one that hangs must not be one of the handler's.
             thread = session_of(client).new_executor(1, f"mqdelay {handler} on_dead")
-            calling = call_on_thread(thread, function, message, error)
-            thread.shutdown(wait=False)
-            result = await calling
+            with closing(ThreadCalls(thread)) as calls:
+                result = await calls.call(function, message, error)
         if inspect.isawaitable(result):
             await result
     except KeyboardInterrupt:

@@ -6,6 +6,7 @@ traceback that leads to the user's code, or a template that names the handler an
 
 import logging
 import traceback
+from types import FrameType, TracebackType
 
 from mqdelay._model.durations import format_ms
 from mqdelay._model.envelope import Envelope
@@ -52,11 +53,22 @@ def log_failure(handler: Handler, envelope: Envelope, raised: BaseException, ver
         level,
         f"{handler} message %r, attempt %d, ended in %r; {fate}",
         *(envelope.id, envelope.attempt, describe(error), *values),
-        exc_info=raised if with_trace else None,
+        exc_info=(type(raised), raised, _from_users_code(raised)) if with_trace else None,
         extra={**message_fields(handler.group, envelope), "outcome": verdict.outcome},
     )
 
 
 def _is_raised_by_user(error: BaseException) -> bool:
-    frames = traceback.walk_tb(error.__traceback__)
-    return any(frame.f_globals.get("__package__") != __package__ for frame, _ in frames)
+    return not all(_is_ours(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def _from_users_code(error: BaseException) -> TracebackType | None:
+    """The worker's own frames tell a reader nothing, and formatting them is half the cost of a retry."""
+    trace = error.__traceback__
+    while trace and _is_ours(trace.tb_frame):
+        trace = trace.tb_next
+    return trace or error.__traceback__
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return frame.f_globals.get("__package__") in (__package__, "concurrent.futures")
