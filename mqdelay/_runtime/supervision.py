@@ -39,6 +39,25 @@ class Outage:
             self._kinds.clear()
 
 
+class Crash:
+    """Logs a background task's unexpected error once. `any_crashed()` is true until it ends."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    @property
+    def ongoing(self) -> bool:
+        return self in _crashed
+
+    def begin(self, error: BaseException) -> None:
+        if not self.ongoing:
+            _crashed.add(self)
+            _log.error("The background task %r failed, and is restarted", self._name, exc_info=error)
+
+    def end(self) -> None:
+        _crashed.discard(self)
+
+
 class BackgroundLoop:
     """Calls `step` again and again, until `done()` is true or the loop is stopped.
 
@@ -59,6 +78,7 @@ class BackgroundLoop:
         self._step = step
         self._done = done
         self._outage = Outage(outage) if outage else None
+        self._crash = Crash(name)
         self._backoff = Backoff()
         self._task: asyncio.Task[None] | None = None
 
@@ -86,7 +106,7 @@ class BackgroundLoop:
         """For a step that lasts as long as all is well, such as listening, to say that all is well."""
         if self.failing:
             self._backoff.reset()
-            _crashed.discard(self)
+            self._crash.end()
             if self._outage:
                 self._outage.end()
 
@@ -114,15 +134,14 @@ class BackgroundLoop:
                 else:
                     self.recovered()
         finally:
-            _crashed.discard(self)
+            self._crash.end()
 
     def _report(self, error: BaseException) -> None:
         if isinstance(error, MqdelayError):
             if self._outage:
                 self._outage.begin(error)
-        elif self not in _crashed:
-            _crashed.add(self)
-            _log.error("The background task %r failed, and is restarted", self._name, exc_info=error)
+        else:
+            self._crash.begin(error)
 
 
 def any_crashed() -> bool:
@@ -130,4 +149,4 @@ def any_crashed() -> bool:
     return bool(_crashed)
 
 
-_crashed: WeakSet[BackgroundLoop] = WeakSet()
+_crashed: WeakSet[Crash] = WeakSet()

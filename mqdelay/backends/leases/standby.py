@@ -1,15 +1,13 @@
 """Keeping leases alive from another thread while a handler blocks the event loop."""
 
 import asyncio
-import logging
 import threading
 from collections.abc import Callable, Sequence
 
 from mqdelay._model.errors import MqdelayError
+from mqdelay._runtime.supervision import Crash
 from mqdelay.backends.leases.store import Store
 from mqdelay.backends.leases.subscription import LeasedSubscription
-
-_log = logging.getLogger("mqdelay")
 
 _LOOKS_PER_LEASE = 8
 
@@ -37,14 +35,19 @@ class StandbyRenewer:
         self._stopped.set()
 
     def _watch(self, loop: asyncio.AbstractEventLoop) -> None:
+        crash = Crash("standby lease renewals")
         while not self._stopped.wait(self._seconds) and not loop.is_closed():
             try:
-                if behind := [one for one in self._subscriptions() if one.half_spent()]:
+                behind = [one for one in self._subscriptions() if one.half_spent()]
+                # After a crash it tries with nothing to renew too, to find out whether it works again.
+                if behind or crash.ongoing:
                     asyncio.run(self._renew(behind))
+                    crash.end()
             except MqdelayError:
                 pass  # The subscriptions report outages.
-            except Exception:
-                _log.exception("Could not renew leases while the event loop is blocked")
+            except (Exception, asyncio.CancelledError) as error:
+                crash.begin(error)
+        crash.end()
 
     async def _renew(self, subscriptions: Sequence[LeasedSubscription]) -> None:
         store = self._store.clone()
@@ -60,5 +63,6 @@ class StandbyRenewer:
             renewing.result()
 
     async def _renew_through(self, store: Store, subscriptions: Sequence[LeasedSubscription]) -> None:
+        await store.connect()
         for subscription in subscriptions:
             await subscription.renew_half_spent(store)
