@@ -112,6 +112,7 @@ async def test_a_redis_connection_shows_its_socket(site):
     await connection.connect()
     try:
         assert connection._writer.get_extra_info("socket").getpeername()[1] == connection.port
+        assert not connection._reader.at_eof()
     finally:
         await connection.disconnect()
 

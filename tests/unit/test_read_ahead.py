@@ -27,3 +27,15 @@ def test_early_messages_get_room_until_a_message_is_kept_waiting():
     assert not any(ahead.note_run(0.001, 100) for _ in range(2000))
     assert ahead.stop() and ahead.count == 0
     assert ahead.note_early(500, 1_000_000) and ahead.count == 8
+
+
+@pytest.mark.parametrize(
+    ("seconds", "size", "count"), [(1e-5, 100, 1024), (1e-3, 100, 256), (1e-5, 100_000, 64)]
+)
+def test_it_goes_further_only_after_many_brief_runs(seconds, size, count):
+    ahead = ReadAhead(concurrency=64)
+    for _ in range(32 + 1023):
+        ahead.note_run(seconds, size)
+    assert ahead.count <= 256
+    ahead.note_run(seconds, size)
+    assert ahead.count == count

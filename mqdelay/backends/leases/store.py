@@ -109,6 +109,9 @@ Notify = Callable[[str | None, int], None]
 
 
 class Store(Protocol):
+    waits_for_disk: bool
+    """Whether each `write` does."""
+
     async def connect(self) -> None:
         """Make sure of a live connection, and of a layout that this release can use."""
 

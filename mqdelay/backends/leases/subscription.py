@@ -4,9 +4,12 @@ import asyncio
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import islice
+from operator import attrgetter
+from typing import NamedTuple
 
 from mqdelay._contract.backend import Settings
 from mqdelay._contract.delivery import Delivery
@@ -32,11 +35,17 @@ from mqdelay.backends.leases.store import (
 _log = logging.getLogger("mqdelay")
 
 _RENEWALS_PER_LEASE = 4
+_SMALLEST_HALF = 64
 
 
 def to_successor(lease: Lease, envelope: Envelope, clock: Clock) -> Successor:
     dead = envelope.error is not None
     return Successor(lease, 0 if dead else clock.wait_until(envelope.due_ms), dead, records.encode(envelope))
+
+
+class _Arrival(NamedTuple):
+    copies: Sequence[Copy]
+    claimed_at: float
 
 
 class LeasedDelivery:
@@ -66,7 +75,10 @@ class LeasedDelivery:
 
 
 class LeasedSubscription:
-    """Has one exchange in flight at a time, which carries all that has come up since the last."""
+    """Has one exchange in flight at a time, which carries all that has come up since the last.
+
+    The next exchange leaves before the copies of the last are read, so the worker and the store overlap.
+    """
 
     def __init__(
         self,
@@ -87,6 +99,7 @@ class LeasedSubscription:
         self._name = f"{inbox.group}:{inbox.topic}"
         self._groups = frozenset([inbox.group])
         self._held: dict[Lease, LeasedDelivery] = {}
+        self._arrivals: deque[_Arrival] = deque()
         self._acks: list[LeasedDelivery] = []
         self._successors: dict[Lease, Envelope] = {}
         self._replacing: dict[Lease, asyncio.Future[None]] = {}
@@ -101,6 +114,7 @@ class LeasedSubscription:
             outage=f"{self._name} cannot reach its store, and keeps trying",
             done=lambda: self.closed,
         )
+        self._intake = BackgroundLoop(f"{self._name} claims", self._take_in, done=lambda: not self._arrivals)
         self._loop.start()
 
     @property
@@ -123,9 +137,11 @@ class LeasedSubscription:
             with suppress(MqdelayError):  # The leases will run out instead.
                 async with deadline(self._settings.timeout, "the store"):
                     await self._loop.wait()
+                    await self._intake.wait()
                     await self._let_go()
         finally:
             await self._loop.stop()
+            await self._intake.stop()
             self._acks.clear()
             for lease in list(self._held):
                 self._forget(lease)
@@ -190,7 +206,14 @@ class LeasedSubscription:
                 timer.cancel()
 
     def _room(self) -> int:
-        return 0 if self._stopped else max(0, self._capacity - len(self._held))
+        # A claim would take overdue arrivals a second time, which counts as an interruption.
+        if self._stopped or (self._arrivals and self._is_overdue(self._arrivals[0].claimed_at)):
+            return 0
+        arriving = sum(len(arrival.copies) for arrival in self._arrivals)
+        return max(0, self._capacity - len(self._held) - arriving)
+
+    def _is_overdue(self, renewed_at: float) -> bool:
+        return self._next_renewal(renewed_at) < time.monotonic()
 
     def _next_request(self) -> Exchange:
         now = time.monotonic()
@@ -203,7 +226,8 @@ class LeasedSubscription:
         # After an outage, a claim ahead of these would take this worker's own copies a second time.
         caught_up = max(len(self._unrenewed), len(self._acks)) <= BATCH_SIZE
         if caught_up and now >= self._claim_at:
-            request.claims = min(self._room(), BATCH_SIZE)
+            # Half at a time, so that the store claims one half while the handlers run the other.
+            request.claims = min(self._room(), BATCH_SIZE, max(self._capacity // 2, _SMALLEST_HALF))
         return request
 
     def _next_renewal(self, now: float) -> float:
@@ -226,9 +250,12 @@ class LeasedSubscription:
         reply = await self._store.exchange(request)
         self._note_settled(request, reply, sent_at)
         if reply.wait_ms is not None:
-            self._claim_at = min(self._claim_at, sent_at + max(1, reply.wait_ms) / 1000)
+            # With nothing claimed, what is due is locked by another worker: asking at once would spin.
+            wait_ms = max(0 if reply.claimed else 1, reply.wait_ms)
+            self._claim_at = min(self._claim_at, sent_at + wait_ms / 1000)
         if reply.claimed:
-            await self._accept(reply.claimed, sent_at)
+            self._arrivals.append(_Arrival(reply.claimed, sent_at))
+            self._intake.start()
         if reply.groups is not None and not self._stopped:
             await self._note_groups(reply.groups)
 
@@ -264,8 +291,16 @@ class LeasedSubscription:
             self._successors.pop(lease, None)
             self._forget(lease)
 
+    async def _take_in(self) -> None:
+        await asyncio.sleep(0)  # A driver may send from a task of its own, which must go first.
+        try:
+            await self._accept(*self._arrivals[0])
+        finally:
+            self._arrivals.popleft()
+            self._changed.set()
+
     async def _accept(self, copies: Sequence[Copy], claimed_at: float) -> None:
-        if self._next_renewal(claimed_at) < time.monotonic():
+        if self._is_overdue(claimed_at):
             # The reply waited behind a blocked event loop, and another worker may have them by now.
             leases, claimed_at = [copy.lease for copy in copies], time.monotonic()
             reply = await self._store.exchange(Exchange(self.inbox, renewals=leases, lease_ms=self._lease_ms))
@@ -275,13 +310,16 @@ class LeasedSubscription:
             for lease in [lease for lease in self._held if lease.copy in claimed_again]:
                 self._successors.pop(lease, None)
                 self._forget(lease)
-        for copy in copies:
-            envelope = records.decode(self.inbox.topic, copy.record)
-            self._held[copy.lease] = delivery = LeasedDelivery(copy, envelope, claimed_at, self)
+        topic = self.inbox.topic
+        deliveries = [
+            LeasedDelivery(copy, records.decode(topic, copy.record), claimed_at, self) for copy in copies
+        ]
+        for delivery in sorted(deliveries, key=attrgetter("envelope.due_ms")):
+            self._held[delivery.lease], envelope = delivery, delivery.envelope
             if envelope.error is not None:
                 _log.error("%s sends a record to dead letters: %s", self._name, envelope.error)
             if self._stopped or envelope.error is not None:
-                self._successors[copy.lease] = envelope
+                self._successors[delivery.lease] = envelope
             else:
                 self._deliver(delivery)
 

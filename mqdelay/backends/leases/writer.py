@@ -22,6 +22,7 @@ from mqdelay._runtime.supervision import BackgroundLoop
 from mqdelay.backends.leases import records
 from mqdelay.backends.leases.store import BATCH_BYTES, BATCH_SIZE, Declined, NewMessage, Store, topic_key
 
+_SMALLEST_HALF = 16
 _SILENCE = "the server did not answer"
 
 
@@ -42,6 +43,7 @@ class Writer:
         self._trouble = _SILENCE
         self._deadlines = Deadlines(settings.timeout, lambda: self._trouble)
         self._queue: deque[_Write] = deque()
+        self._just_sent = 0
         self._loop = BackgroundLoop("writer", self._step, done=lambda: not self._anything_waits())
 
     def publish(self, envelope: Envelope) -> asyncio.Future[None]:
@@ -82,19 +84,32 @@ class Writer:
             raise
         else:
             self._trouble = _SILENCE
-            await self._send(self._take_batch())
+            await self._send(batch := self._take_batch())
+            self._just_sent = len(batch) if self._queue else 0
 
     def _anything_waits(self) -> bool:
         while self._queue and self._queue[0].ticket.future.done():
             self._queue.popleft()
         return bool(self._queue)
 
+    def _batch_limit(self) -> int:
+        """Half of the calls in progress, so that the callers of one half go on while the other is stored.
+
+        That doubles the round trips, which costs more than it gains if each waits for a disk.
+        """
+        if self._store.waits_for_disk:
+            return BATCH_SIZE
+        return max(_SMALLEST_HALF, (self._just_sent + len(self._queue) + 1) // 2)
+
     def _take_batch(self) -> list[_Write]:
         batch: list[_Write] = []
         offered: set[tuple[str, str | None]] = set()
         size = 0
-        while len(batch) < BATCH_SIZE and size < BATCH_BYTES and self._anything_waits():
+        limit = min(BATCH_SIZE, self._batch_limit())
+        while len(batch) < limit and size < BATCH_BYTES and self._queue:
             write = self._queue.popleft()
+            if write.ticket.future.done():
+                continue
             if write.found is not None:
                 offered.add((write.topic, write.key))
             elif offered and (write.topic, write.key) in offered:  # A store takes a batch's offers last.

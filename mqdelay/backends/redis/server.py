@@ -69,10 +69,15 @@ class Connection:
                 discard_unsent_on_close(self._socket)
 
     async def is_alive(self) -> bool:
-        try:
-            return await self._link.read_response(timeout=0) is None
-        except exceptions.RedisError:
+        """Never yields, so that a request leaves before the loop runs whatever else is ready."""
+        reader, writer = self._link._reader, self._link._writer
+        if not (reader and writer and self._socket) or reader.at_eof() or writer.is_closing():
             return False
+        try:
+            self._socket.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False  # To an idle connection, a server says only goodbye.
 
     async def send(self, *command: object) -> None:
         with self._explained():

@@ -8,6 +8,8 @@
 -- and all else by removing, which lets workers drain it.
 local META, INBOXES, SCHEDULE, COPIES, RECORDS, KEYED = unpack(KEYS)
 local ALARMS_AFTER, RECORDS_AFTER = 6, 2
+local RECORDS_AT_ONCE, LARGE_RECORD = 16, 16384
+local sub = string.sub
 local request = cjson.decode(ARGV[2])
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
@@ -26,8 +28,21 @@ local function digits(number)
   return string.format('%.0f', number)
 end
 
+-- Formatting a number is slow, and a batch has few different ones.
+local function remembering(convert)
+  return setmetatable({}, {
+    __index = function(known, value)
+      known[value] = convert(value)
+      return known[value]
+    end,
+  })
+end
+
+local TIME_TEXT = remembering(function(at) return string.format(' %014.0f', at) end)
+local COUNT_TEXT = remembering(function(amount) return string.format(' %d ', amount) end)
+
 local function position(line, at)
-  return string.format('%s %014.0f', line, at)
+  return line .. TIME_TEXT[at]
 end
 
 local function through(line, at)
@@ -48,14 +63,22 @@ end
 -- Copies ------------------------------------------------------------------------------------------------
 
 -- A copy's state is '<line> <time> <token> <handouts> <topic and key>'. Token 0 is no lease; key '-' is withdrawn.
+-- Copies with no key that were claimed together have the same one.
+local PARSED = remembering(function(state)
+  local place, line, at, token, handouts, key = string.match(state, '^((%S+) (%d+) )(%d+) (%d+) (.*)$')
+  return { place = place, line = line, at = tonumber(at), token = token, handouts = tonumber(handouts), key = key }
+end)
+
 local function load(ids)
-  local copies = {}
-  for index, state in ipairs(call_with('HMGET', COPIES, ids)) do
+  local copies, found, states = {}, 0, call_with('HMGET', COPIES, ids)
+  for index = 1, #states do
+    local state, id = states[index], ids[index]
     if state then
-      local line, at, token, handouts, key = string.match(state, '^(%S+) (%d+) (%d+) (%d+) (.*)$')
-      copies[#copies + 1] = {
-        id = ids[index], index = index, entry = line .. ' ' .. at .. ' ' .. ids[index],
-        line = line, at = tonumber(at), token = token, handouts = tonumber(handouts), key = key,
+      local read = PARSED[state]
+      found = found + 1
+      copies[found] = {
+        id = id, index = index, entry = read.place .. id,
+        line = read.line, at = read.at, token = read.token, handouts = read.handouts, key = read.key,
       }
     end
   end
@@ -64,8 +87,8 @@ end
 
 local function load_range(from, to, limit)
   local entries, ids = redis.call('ZRANGEBYLEX', SCHEDULE, from, to, 'LIMIT', 0, limit), {}
-  for index, entry in ipairs(entries) do
-    ids[index] = string.sub(entry, -16)
+  for index = 1, #entries do
+    ids[index] = sub(entries[index], -16)
   end
   local copies = load(ids)
   if #copies < #entries then -- The rest were evicted, and their entries would block the line for ever.
@@ -82,38 +105,48 @@ local function load_due(line, limit)
 end
 
 local function load_leased(leases)
-  local ids, copies = {}, {}
-  for index, lease in ipairs(leases) do
-    ids[index] = lease[1]
-  end
-  for _, copy in ipairs(load(ids)) do
-    if copy.token == leases[copy.index][2] then
+  local copies = {}
+  for _, copy in ipairs(load(leases.ids)) do
+    if copy.token == leases.tokens[copy.index] then
       copies[#copies + 1] = copy
     end
   end
   return copies
 end
 
--- Cuts the copies down to one batch's bytes.
+-- Cuts the copies down to one batch's bytes. Records are read several at a time, or singly once one is large.
 local function with_records(copies)
-  local batch, size = {}, 0
-  for index, copy in ipairs(copies) do
+  local batch, records, size, step, first = {}, {}, 0, 1, 1
+  for index = 1, #copies do
     if size >= request.batch_bytes then
       break
     end
-    copy.record = redis.call('HGET', RECORDS, copy.id) or ''
-    batch[index], size = copy, size + #copy.record
+    if index >= first + #records then
+      local ids = {}
+      for ahead = index, math.min(#copies, index + step - 1) do
+        ids[ahead - index + 1] = copies[ahead].id
+      end
+      records, first, step = call_with('HMGET', RECORDS, ids), index, RECORDS_AT_ONCE
+    end
+    local record = records[index - first + 1] or ''
+    copies[index].record = record
+    batch[index], size = copies[index], size + #record
+    if #record > LARGE_RECORD then
+      step = 1
+    end
   end
   return batch
 end
 
 local function save(copies)
   local old, new, states = {}, {}, {}
-  for _, copy in ipairs(copies) do
-    local place = position(copy.line, copy.at)
-    old[#old + 1] = copy.entry
-    push(new, '0', place .. ' ' .. copy.id)
-    push(states, copy.id, string.format('%s %s %d %s', place, copy.token, copy.handouts, copy.key))
+  for index = 1, #copies do
+    local copy, pair = copies[index], 2 * index
+    local line, time = copy.line, TIME_TEXT[copy.at]
+    old[index] = copy.entry -- New copies have none.
+    new[pair - 1], states[pair - 1] = '0', copy.id
+    new[pair] = line .. time .. ' ' .. copy.id
+    states[pair] = line .. time .. ' ' .. copy.token .. COUNT_TEXT[copy.handouts] .. copy.key
   end
   call_with('ZREM', SCHEDULE, old)
   call_with('ZADD', SCHEDULE, new)
@@ -204,9 +237,13 @@ local function groups_of(topic)
   return cjson.decode(redis.call('HGET', INBOXES, topic) or '{}')
 end
 
+local function has_several(groups)
+  return next(groups, (next(groups))) ~= nil
+end
+
 local function fan_out(topic, groups, limit)
   local due = load_due(topic .. '/', limit)
-  if next(groups, (next(groups))) then
+  if has_several(groups) then
     due = with_records(due)
   end
   local extras = {}
@@ -370,12 +407,12 @@ end
 local function replace(line)
   local replaced, withdrawn, records = {}, {}, {}
   for _, copy in ipairs(load_leased(request.successors)) do
-    local _, token, wait, dead = unpack(request.successors[copy.index])
+    local wait, dead = unpack(request.fates[copy.index])
     if copy.key == '-' and not dead then
       table.insert(withdrawn, copy)
     else
       -- A dead letter keeps its last lease, as the handle to drop or replay it by.
-      copy.line, copy.token = dead and line .. '/dead' or line, dead and token or '0'
+      copy.line, copy.token = dead and line .. '/dead' or line, dead and copy.token or '0'
       copy.at, copy.handouts = now + wait, 0
       table.insert(replaced, copy)
       push(records, copy.id, ARGV[RECORDS_AFTER + copy.index])
@@ -399,6 +436,27 @@ local function renew()
   return indexes
 end
 
+-- The earliest that are due for an inbox. A topic's only group needs no copy, and takes the message itself.
+local function load_ready(topic, groups, line, limit)
+  if has_several(groups) then
+    fan_out(topic, groups, request.claims)
+    return load_due(line, limit)
+  end
+  local ready, own = load_due(topic .. '/', limit), load_due(line, limit)
+  if #own == 0 then
+    return ready
+  end
+  local merged, next_ready, next_own = {}, 1, 1
+  for index = 1, math.min(limit, #ready + #own) do
+    if not own[next_own] or ready[next_ready] and ready[next_ready].at < own[next_own].at then
+      merged[index], next_ready = ready[next_ready], next_ready + 1
+    else
+      merged[index], next_own = own[next_own], next_own + 1
+    end
+  end
+  return merged
+end
+
 function verbs.exchange()
   local topic, line = request.topic, request.topic .. '/' .. request.group
   delete(load_leased(request.acks))
@@ -410,15 +468,14 @@ function verbs.exchange()
     return answer
   end
 
-  fan_out(topic, groups, request.claims)
   local held = line .. '/held'
   local due = load_due(held, request.claims)
-  for _, copy in ipairs(load_due(line, request.claims - #due)) do
+  for _, copy in ipairs(load_ready(topic, groups, line, request.claims - #due)) do
     due[#due + 1] = copy
   end
   local claimed = with_records(due)
-  for _, copy in ipairs(claimed) do
-    push(answer.claimed, copy.id, copy.handouts)
+  for index, copy in ipairs(claimed) do
+    answer.claimed[2 * index - 1], answer.claimed[2 * index] = copy.id, COUNT_TEXT[copy.handouts]
     copy.line, copy.at = held, now + request.lease_ms
     copy.token, copy.handouts = request.token, copy.handouts + 1
   end

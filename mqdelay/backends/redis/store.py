@@ -33,6 +33,8 @@ _KEYS = ("meta", "inboxes", "schedule", "copies", "records", "keyed")
 
 
 class RedisStore:
+    waits_for_disk = False
+
     def __init__(self, server: Server, by_expiry: bool) -> None:
         self._server = server
         self._wake_ups = WakeUps(server, by_expiry)
@@ -113,9 +115,10 @@ class RedisStore:
             records=[successor.record for successor in request.successors],
             alarms=[request.inbox.topic],
             **request.inbox._asdict(),
-            acks=[_text(lease) for lease in request.acks],
-            successors=[(*_text(lease), wait_ms, dead) for lease, wait_ms, dead, _ in request.successors],
-            renewals=[_text(lease) for lease in request.renewals],
+            acks=_columns(request.acks),
+            successors=_columns([successor.lease for successor in request.successors]),
+            fates=[(successor.wait_ms, successor.dead) for successor in request.successors],
+            renewals=_columns(request.renewals),
             claims=request.claims,
             lease_ms=request.lease_ms,
             token=str(token),
@@ -125,7 +128,7 @@ class RedisStore:
         return Reply(
             lost=list(set(request.renewals) - _chosen(request.renewals, answer["renewed"])),
             claimed=[
-                Copy(Lease(int(id), token), handouts, record)
+                Copy(Lease(int(id), token), int(handouts), record)
                 for id, handouts, record in zip(claimed[::2], claimed[1::2], records, strict=True)
             ],
             wait_ms=answer.get("wait"),
@@ -133,7 +136,7 @@ class RedisStore:
         )
 
     async def holds(self, leases: Sequence[Lease]) -> set[Lease]:
-        positions, _ = await self._run("holds", leases=[_text(lease) for lease in leases])
+        positions, _ = await self._run("holds", leases=_columns(leases))
         return _chosen(leases, positions)
 
     async def check_wake_ups(self) -> None:
@@ -206,9 +209,9 @@ class RedisStore:
         return from_json(answer), found
 
 
-def _text(lease: Lease) -> tuple[str, str]:
-    """Lua's numbers are too small for these."""
-    return f"{lease.copy:016}", str(lease.token)
+def _columns(leases: Sequence[Lease]) -> dict[str, list[str]]:
+    """As text, since Lua's numbers are too small for these."""
+    return {"ids": [str(copy).zfill(16) for copy, _ in leases], "tokens": [str(token) for _, token in leases]}
 
 
 def _chosen(leases: Sequence[Lease], positions: Iterable[int]) -> set[Lease]:

@@ -77,6 +77,10 @@ class Database(ABC):
         """`IN`, with a query that runs exactly once."""
 
     @abstractmethod
+    def one_of(self, numbers: str) -> str:
+        """`IN`, with whole numbers that are separated by commas."""
+
+    @abstractmethod
     def move(self, condition: str, insert: str) -> list[str]:
         """Delete the messages that meet a condition, and run an insert that reads them as `moved`."""
 

@@ -72,6 +72,10 @@ class Postgres(Database):
     def among(self, query: str) -> str:
         return f"= ANY(ARRAY({query}))"
 
+    def one_of(self, numbers: str) -> str:
+        # One constant is parsed much faster than a list of them.
+        return f"= ANY(CAST('{{{numbers}}}' AS BIGINT[]))"
+
     def move(self, condition: str, insert: str) -> list[str]:
         return [f"WITH moved AS (DELETE FROM {self.messages} WHERE {condition} RETURNING *) {insert}"]
 

@@ -66,6 +66,9 @@ class SQLite(Database):
     def among(self, query: str) -> str:
         return f"IN ({query})"
 
+    def one_of(self, numbers: str) -> str:
+        return f"IN ({numbers})"
+
     def move(self, condition: str, insert: str) -> list[str]:
         return [
             f"WITH moved AS (SELECT * FROM {self.messages} WHERE {condition}) {insert}",

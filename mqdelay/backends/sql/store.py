@@ -35,6 +35,8 @@ _INBOX = "topic = :topic AND group_name = :group"
 
 
 class SqlStore:
+    waits_for_disk = True
+
     def __init__(self, database: Database) -> None:
         self._db = database
         self._messages = database.messages
@@ -138,7 +140,8 @@ class SqlStore:
         page = f"""{_INBOX} AND dead = 0 AND lease IS NULL
             AND (wake_ms, id) > (:wake, :id) AND wake_ms <= :until"""
         rows = await self._db.read(
-            f"SELECT wake_ms, id, {self._record} FROM {self._messages} WHERE id {self._batch(page, '')}",
+            f"""SELECT wake_ms, id, {self._record} FROM {self._messages}
+                WHERE id {self._batch(self._first(page))}""",
             topic=topic,
             group=group or "",
             wake=after[0],
@@ -154,7 +157,7 @@ class SqlStore:
             *self._db.announce(request.soonest()),
         ]
         if request.acks:
-            statements.append(Statement(f"DELETE FROM {self._messages} WHERE {_leased(request.acks)}"))
+            statements.append(Statement(f"DELETE FROM {self._messages} WHERE {self._leased(request.acks)}"))
         if request.successors:
             statements += self._replace(request.successors)
         if request.renewals:
@@ -184,7 +187,7 @@ class SqlStore:
         return reply
 
     async def holds(self, leases: Sequence[Lease]) -> set[Lease]:
-        held = f"{_leased(leases)} AND withdrawn = 0"
+        held = f"{self._leased(leases)} AND withdrawn = 0"
         rows = await self._db.read(f"SELECT id, lease FROM {self._messages} WHERE {held}")
         return {Lease(*row) for row in rows}
 
@@ -230,7 +233,7 @@ class SqlStore:
         page = f"{_INBOX} AND dead = 1 AND (wake_ms, id) > (:died, :id) AND wake_ms <= :until"
         rows = await self._db.read(
             f"""SELECT wake_ms, id, lease, {self._record} FROM {self._messages}
-                WHERE id {self._batch(page, "")}""",
+                WHERE id {self._batch(self._first(page))}""",
             **inbox._asdict(),
             died=after[0],
             id=after[1],
@@ -292,9 +295,9 @@ class SqlStore:
         statements = []
         if live := [successor.lease for successor in successors if not successor.dead]:
             statements.append(
-                Statement(f"DELETE FROM {self._messages} WHERE {_leased(live)} AND withdrawn = 1")
+                Statement(f"DELETE FROM {self._messages} WHERE {self._leased(live)} AND withdrawn = 1")
             )
-        leased = _leased([successor.lease for successor in successors])
+        leased = self._leased([successor.lease for successor in successors])
         update = f"""
             UPDATE {self._messages} SET wake_ms = @now + column3, dead = column4, record = column5,
                 handouts = 0, lease = CASE WHEN column4 = 1 THEN lease END
@@ -306,17 +309,21 @@ class SqlStore:
     def _renew(self, leases: Sequence[Lease], lease_ms: int) -> Statement:
         return Statement(
             f"""UPDATE {self._messages} SET wake_ms = @now + ?
-                WHERE {_leased(leases)} AND dead = 0 RETURNING id, lease""",
+                WHERE {self._leased(leases)} AND dead = 0 RETURNING id, lease""",
             [lease_ms],
         )
 
     def _claim(self, inbox: Inbox, limit: int, lease_ms: int) -> list[Statement]:
         live = f"{_INBOX} AND dead = 0"
+        shared = f"EXISTS (SELECT 1 FROM {self._inboxes} WHERE topic = :topic AND group_name <> :group)"
+        # A topic's only group needs no copy, and takes the message itself.
+        due = self._batch(self._due(live), self._due(_UNCOPIED, f"{self._declared} AND NOT {shared}"))
         steps = [
-            *self._fan_out(self._declared),
+            *self._fan_out(f"{self._declared} AND {shared}"),
             f"""UPDATE {self._messages}
-                SET wake_ms = @now + :lease_ms, lease = :token + id, handouts = handouts + 1
-                WHERE id {self._batch(f"{live} AND wake_ms <= @now", self._db.skip_locked)}
+                SET group_name = :group, wake_ms = @now + :lease_ms, lease = :token + id,
+                    handouts = handouts + 1
+                WHERE id {due}
                 RETURNING id, lease, handouts, {self._record}""",
             # In one statement, so that what another worker is copying shows in one place or the other.
             f"SELECT {self._earliest(_UNCOPIED)} - @now, {self._earliest(live)} - @now",
@@ -329,7 +336,7 @@ class SqlStore:
         return f"(SELECT wake_ms FROM {self._messages} WHERE {condition} ORDER BY wake_ms LIMIT 1)"
 
     def _fan_out(self, provided: str) -> list[str]:
-        due = self._batch(f"{_UNCOPIED} AND wake_ms <= @now AND {provided}", self._db.skip_locked)
+        due = self._batch(self._due(_UNCOPIED, provided))
         copy = f"""
             INSERT INTO {self._messages} (topic, group_name, wake_ms, topic_key, record)
             SELECT i.topic, i.group_name, wake_ms, topic_key, record
@@ -337,21 +344,28 @@ class SqlStore:
             WHERE i.topic = :topic ORDER BY wake_ms, id"""
         return self._db.move(f"id {due}", copy)
 
-    def _batch(self, condition: str, locking: str) -> str:
-        """Matches the ids of the earliest that meet a condition, up to `:limit` and `BATCH_BYTES`."""
+    def _due(self, condition: str, provided: str = "TRUE") -> str:
+        # As a part of WHERE, SQLite would read every row that is due to find that `provided` is false.
+        limit = f"CASE WHEN {provided} THEN :limit ELSE 0 END"
+        return f"{self._first(f'{condition} AND wake_ms <= @now', limit)} {self._db.skip_locked}"
+
+    def _first(self, condition: str, limit: str = ":limit") -> str:
+        return f"""SELECT id, wake_ms, length(record) AS size FROM {self._messages}
+            WHERE {condition} ORDER BY wake_ms, id LIMIT {limit}"""
+
+    def _batch(self, *queries: str) -> str:
+        """Matches the ids of the earliest that `_first` or `_due` find, up to `:limit` and `BATCH_BYTES`."""
+        candidates = " UNION ALL ".join(f"SELECT * FROM ({query}) AS found" for query in queries)
         return self._db.among(f"""
             SELECT id FROM (
-                SELECT id, sum(size) OVER (ORDER BY wake_ms, id) - size AS ahead FROM (
-                    SELECT id, wake_ms, length(record) AS size FROM {self._messages}
-                    WHERE {condition} ORDER BY wake_ms, id LIMIT :limit {locking}
-                ) AS earliest
+                SELECT id, sum(size) OVER (ORDER BY wake_ms, id ROWS UNBOUNDED PRECEDING) - size AS ahead
+                FROM ({candidates}) AS candidates ORDER BY wake_ms, id LIMIT :limit
             ) AS summed WHERE ahead < {BATCH_BYTES}""")
 
-
-def _leased(leases: Sequence[Lease]) -> str:
-    """No two copies have the same token, so the two lists need no pairing."""
-    ids, tokens = (",".join(f"{number:d}" for number in column) for column in zip(*leases, strict=True))
-    return f"id IN ({ids}) AND lease IN ({tokens})"
+    def _leased(self, leases: Sequence[Lease]) -> str:
+        """No two copies have the same token, so the two lists need no pairing."""
+        ids, tokens = (",".join([f"{number:d}" for number in column]) for column in zip(*leases, strict=True))
+        return f"id {self._db.one_of(ids)} AND lease {self._db.one_of(tokens)}"
 
 
 def _repeat(placeholder: str, items: Iterable[object]) -> str:
