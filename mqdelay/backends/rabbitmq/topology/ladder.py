@@ -22,15 +22,14 @@ class Level(NamedTuple):
     name: str
     unit_ms: int
     base: int
-
-    @property
-    def header(self) -> str:
-        return f"mqdelay-{self.name}"
+    header: str
 
 
 _UNITS = ("10ms", "100ms", "1s", "10s", "1m", "10m", "1h", "6h", "1d", "10d", "100d")
 _BASES = (10, 10, 10, 6, 10, 6, 6, 4, 10, 10, 10)
-LEVELS = tuple(Level(name, to_ms(name), base) for name, base in zip(_UNITS, _BASES, strict=True))
+LEVELS = tuple(
+    Level(name, to_ms(name), base, f"mqdelay-{name}") for name, base in zip(_UNITS, _BASES, strict=True)
+)
 
 LONG_WAIT_MS = 50_000
 """From here on, fewer rungs count for more than a few milliseconds."""
@@ -62,7 +61,8 @@ class Ladder:
         headers = {LEVELS[index].header: str(digits[index] or "skip") for index in range(first, last + 1)}
         if last + 1 < len(LEVELS):
             headers[LEVELS[last + 1].header] = "end"
-        return Route(self._exchanges[first].name, headers, tuple(self.resources_named_in(headers)))
+        rungs = filter(None, map(self._rungs.get, headers.items()))
+        return Route(self._exchanges[first].name, headers, (self.base, *rungs))
 
     def resource_sets(self) -> Iterable[ResourceSet]:
         return [self.base, *self._rungs.values()]

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import starmap
 from typing import Any, Protocol
 
-from pika.data import encode_table
+from pika.data import encode_short_string, encode_value
 
 from mqdelay._contract.backend import Guarantees
 from mqdelay.backends.rabbitmq.topology.resources import ResourceSet
@@ -23,9 +24,16 @@ class Route:
     @cached_property
     def encoded_headers(self) -> bytes:
         """The entries of an AMQP table, without its size."""
-        pieces: list[bytes] = []
-        encode_table(pieces, dict(self.headers))
-        return b"".join(pieces[1:])
+        return b"".join(starmap(_encode_header, self.headers.items()))
+
+
+@lru_cache(maxsize=1024)
+def _encode_header(name: str, value: str | int) -> bytes:
+    """Odd delays seldom share a route, but they share its digits."""
+    pieces: list[bytes] = []
+    encode_short_string(pieces, name)
+    encode_value(pieces, value)
+    return b"".join(pieces)
 
 
 class Strategy(Protocol):
