@@ -77,6 +77,8 @@ class Stats:
     kept: int | None = 0
     """RabbitMQ: due, and not taken by the exchange of yours that they were published for."""
     kept_by_kind: Sequence[KeptStats] | None = ()
+    estimated: bool = False
+    """If true, the numbers of waiting messages that are 10,000 or more may come from a sample."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,8 +107,8 @@ class Admin(Protocol):
         Raises `Unsupported`, with the way out, where none is named and they cannot be listed.
         """
 
-    async def stats(self, named: Sequence[Inbox] = ()) -> Stats:
-        """Count, and change nothing."""
+    async def stats(self, named: Sequence[Inbox] = (), estimate: bool = False) -> Stats:
+        """Count, and change nothing. `estimate` allows what `Stats.estimated` describes."""
 
     def dead_letters(self, inbox: Inbox) -> AsyncGenerator[Sequence[Delivery], None]:
         """The dead letters that are there now, oldest first, a page at a time. The caller closes this.

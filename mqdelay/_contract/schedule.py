@@ -1,9 +1,12 @@
 """Looking at the messages that are not yet due."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol, Self, TypeAlias
 
 from mqdelay._model.envelope import Envelope
+
+Place: TypeAlias = tuple[int, str]
+"""Where a message stands in its topic's order: a time by the backend's clock, and text that breaks ties."""
 
 
 class Waiting(NamedTuple):
@@ -17,10 +20,16 @@ class Waiting(NamedTuple):
     """None on a broker, where only the key's records can be read."""
     group: str | None = None
     """Set for a retry or a snooze, which waits for one group."""
+    stored_at: Place | None = None
+    """Set in a list, unless the messages are ordered by their due time and key."""
 
     @classmethod
-    def of(cls, envelope: Envelope, group: str | None = None) -> Self:
-        return cls(envelope.topic, envelope.key, envelope.id, envelope.due_ms, envelope, group)
+    def of(cls, envelope: Envelope, group: str | None = None, stored_at: Place | None = None) -> Self:
+        return cls(envelope.topic, envelope.key, envelope.id, envelope.due_ms, envelope, group, stored_at)
+
+    @property
+    def place(self) -> Place:
+        return self.stored_at or (self.due_ms, self.key or "")
 
 
 class Schedule(Protocol):
@@ -39,5 +48,7 @@ class Schedule(Protocol):
         This alone may outlast the timeout, for as long as records keep coming.
         """
 
-    async def waiting(self, topic: str, within_ms: int | None, limit: int | None) -> list[Waiting]:
-        """In any order, and with the soonest `limit` among them. The timeout applies to each page."""
+    async def waiting(
+        self, topic: str, within_ms: int | None, limit: int | None, after: Place
+    ) -> list[Waiting]:
+        """The first `limit` whose place is past `after`, in order. The timeout applies to each page."""

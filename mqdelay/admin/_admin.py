@@ -1,6 +1,6 @@
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import wraps
-from typing import Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from mqdelay._client.blocking_calls import BlockingCalls, call_through
 from mqdelay._client.client import Client, session_of
@@ -9,6 +9,7 @@ from mqdelay._contract.admin import Finding, GroupStats, KeepsUnroutable, KeptTa
 from mqdelay._model.durations import Duration
 from mqdelay._model.errors import InvalidArgument, Unsupported
 from mqdelay._model.limits import Key
+from mqdelay._model.topic import Topic
 from mqdelay._worker.worker import Worker
 from mqdelay.admin._doctor import examine
 from mqdelay.admin._groups import rename_group, unsubscribe_group
@@ -38,16 +39,28 @@ class Admin:
         admin._session = session
         return admin
 
-    async def stats(self, group: AnyGroup = None, topic: AnyTopic = None) -> Stats:
-        """Count, and change nothing. `group` and `topic` narrow `Stats.groups` only."""
-        return await Scope(group, topic).stats(self._session.use().admin)
+    async def stats(self, group: AnyGroup = None, topic: AnyTopic = None, *, estimate: bool = False) -> Stats:
+        """Count, and change nothing. `group` and `topic` narrow `Stats.groups` only.
+
+        PostgreSQL reads every waiting message to count it. With `estimate`, it takes numbers of 10,000 or
+        more from a sample, which costs the same however many wait. `Stats.estimated` says if it did.
+        """
+        return await Scope(group, topic).stats(self._session.use().admin, estimate)
+
+    async def topics(self) -> list[str]:
+        """The names of the topics that `waiting` looks at, sorted. Some may have nothing waiting just now.
+
+        On RabbitMQ without `?keys=`, this raises `Unsupported` unless there is a management API.
+        """
+        return sorted(await self._session.use().schedule.topics())
 
     async def waiting(
         self,
-        topic: AnyTopic = None,
+        topic: AnyTopic | Sequence[str | Topic[Any]] = None,
         *,
         within: Duration | None = None,
         limit: int | None = 100,
+        after: str | None = None,
         progress: Callable[[int], object] | None = None,
     ) -> PendingList:
         """The messages that are not yet due, soonest first. They stay where they are.
@@ -56,11 +69,14 @@ class Admin:
         memory. Memory, SQL and Redis list every message with its body, and each group's pending retries.
         A broker lists only the messages that have a key, with no bodies, and the list's `note` says so.
 
+        `topic` may be a list of topics. For the next page, pass a list's `next` as `after`. Pages are
+        found by time, so messages that come and go meanwhile do not shift the others.
+
         On RabbitMQ without `?keys=`, a client's first look at a topic reads all of its key records, however
         long that takes. `progress` is called now and then with the number of records read since the last
         call. Leaving `topic` out there needs the management API.
         """
-        return await list_waiting(self._session, topic, within, limit, progress)
+        return await list_waiting(self._session, topic, within, limit, after, progress)
 
     async def dead_letters(
         self,
@@ -69,14 +85,30 @@ class Admin:
         *,
         id: str | Iterable[str] | None = None,
         key: Key | Iterable[Key] | None = None,
+        where: Callable[[DeadLetter], bool] | None = None,
         limit: int | None = 100,
     ) -> list[DeadLetter]:
         """List dead letters, by group and topic, oldest first. They stay where they are.
 
         `id` and `key` each take one value or several, and a letter must match both if both are given.
-        Neither is indexed, so a search reads the group's letters. `limit=None` lists them all.
+        Neither is indexed, so a search reads the group's letters. `where` narrows it further: it is given
+        each letter, and returns whether to take it. `limit=None` lists them all.
         """
-        return await Selection(self._session, Scope(group, topic), id, key, limit).read()
+        return await Selection(self._session, Scope(group, topic), id, key, limit, where).read()
+
+    async def scan_dead_letters(
+        self,
+        each: Callable[[DeadLetter], object],
+        group: AnyGroup = None,
+        topic: AnyTopic = None,
+        *,
+        limit: int | None = None,
+    ) -> None:
+        """Call `each` with every dead letter, up to `limit`, where a list of them might not fit in memory.
+
+        They stay where they are. Keep `each` quick, since on a broker other readers wait their turn.
+        """
+        await Selection(self._session, Scope(group, topic), None, None, limit).process("list", each)
 
     async def replay(
         self,
@@ -85,17 +117,18 @@ class Admin:
         *,
         id: str | Iterable[str] | None = None,
         key: Key | Iterable[Key] | None = None,
+        where: Callable[[DeadLetter], bool] | None = None,
         limit: int | None = None,
         dry_run: bool = False,
         progress: Callable[[DeadLetter], object] | None = None,
     ) -> Tally:
         """Give dead letters back to the group that failed, due now, at attempt 1.
 
-        `id`, `key` and `limit` choose them as in `dead_letters`, but with none of these, all are replayed.
+        `id`, `key`, `where` and `limit` choose them as in `dead_letters`; with none, all are replayed.
         Each is stored again before it is deleted, so an interruption loses none. `progress` is called
         with each. With `dry_run`, they are only counted.
         """
-        selection = Selection(self._session, Scope(group, topic), id, key, limit)
+        selection = Selection(self._session, Scope(group, topic), id, key, limit, where)
         return await selection.process("replay", progress, dry_run)
 
     async def drop(
@@ -105,12 +138,13 @@ class Admin:
         *,
         id: str | Iterable[str] | None = None,
         key: Key | Iterable[Key] | None = None,
+        where: Callable[[DeadLetter], bool] | None = None,
         limit: int | None = None,
         dry_run: bool = False,
         progress: Callable[[DeadLetter], object] | None = None,
     ) -> Tally:
         """Delete dead letters for good. The arguments are those of `replay`."""
-        selection = Selection(self._session, Scope(group, topic), id, key, limit)
+        selection = Selection(self._session, Scope(group, topic), id, key, limit, where)
         return await selection.process("drop", progress, dry_run)
 
     async def unsubscribe(
@@ -185,8 +219,10 @@ class BlockingAdmin:
         self._client = client
 
     stats = _blocking(Admin.stats)
+    topics = _blocking(Admin.topics)
     waiting = _blocking(Admin.waiting)
     dead_letters = _blocking(Admin.dead_letters)
+    scan_dead_letters = _blocking(Admin.scan_dead_letters)
     replay = _blocking(Admin.replay)
     drop = _blocking(Admin.drop)
     unsubscribe = _blocking(Admin.unsubscribe)

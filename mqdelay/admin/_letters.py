@@ -14,7 +14,6 @@ from mqdelay._contract.admin import LettersHidden, Unreplayable
 from mqdelay._contract.delivery import Delivery
 from mqdelay._contract.keys import KeyUnverifiable
 from mqdelay._model.clock import to_datetime
-from mqdelay._model.envelope import Envelope
 from mqdelay._model.errors import InvalidArgument, Unavailable, Unsupported
 from mqdelay._model.limits import Key, to_key
 from mqdelay._runtime.tasks import cancel_and_wait
@@ -77,6 +76,7 @@ class Selection:
         id: str | Iterable[str] | None,
         key: Key | Iterable[Key] | None,
         limit: int | None,
+        where: Callable[[DeadLetter], bool] | None = None,
     ) -> None:
         if limit is not None and (not isinstance(limit, int) or limit < 1):
             raise InvalidArgument(f"a limit is a whole number from 1, not {limit!r}")
@@ -85,6 +85,7 @@ class Selection:
         self._ids = None if id is None else {id} if isinstance(id, str) else set(id)
         self._keys = None if key is None else _read_keys(key)
         self._limit = limit
+        self._where = where
 
     async def read(self) -> list[DeadLetter]:
         letters: list[DeadLetter] = []
@@ -187,9 +188,12 @@ class Selection:
         except (KeyUnverifiable, Unsupported):  # Its worker may know, and checks again in any case.
             return False
 
-    def _is_chosen(self, envelope: Envelope) -> bool:
-        has_id = self._ids is None or envelope.id in self._ids
-        return has_id and (self._keys is None or envelope.key in self._keys)
+    def _is_chosen(self, group: str, delivery: Delivery) -> bool:
+        return (
+            (self._ids is None or delivery.envelope.id in self._ids)
+            and (self._keys is None or delivery.envelope.key in self._keys)
+            and (self._where is None or self._where(_describe(group, delivery)))
+        )
 
     async def _matches(self) -> AsyncGenerator[tuple[str, list[Delivery]], None]:
         admin, found = self._session.use().admin, False
@@ -198,7 +202,7 @@ class Selection:
             try:
                 async with aclosing(admin.dead_letters(inbox)) as pages:
                     async for page in pages:
-                        for batch in _in_batches(one for one in page if self._is_chosen(one.envelope)):
+                        for batch in _in_batches(one for one in page if self._is_chosen(inbox.group, one)):
                             found = True
                             yield inbox.group, batch
             except LettersHidden as reason:

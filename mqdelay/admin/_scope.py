@@ -52,8 +52,8 @@ class Scope:
             raise InvalidArgument(self._no_match(listed))
         return found
 
-    async def stats(self, admin: Admin) -> Stats:
-        stats = await admin.stats(self.named)
+    async def stats(self, admin: Admin, estimate: bool = False) -> Stats:
+        stats = await admin.stats(self.named, estimate)
         if stats.groups is None:
             return stats
         found = [group for group in stats.groups if group in self]

@@ -8,7 +8,7 @@ from mqdelay._contract.backend import Settings
 from mqdelay._contract.delivery import Delivery
 from mqdelay._contract.keys import Keys, KeyUnverifiable, Postponed
 from mqdelay._contract.ledger import HORIZON_MS, MAX_KEYED_DELAY_MS, NEVER, Entry, Ledger, Undescribed
-from mqdelay._contract.schedule import Waiting
+from mqdelay._contract.schedule import Place, Waiting
 from mqdelay._model.clock import to_datetime
 from mqdelay._model.envelope import Envelope
 from mqdelay._model.errors import (
@@ -134,9 +134,12 @@ class LedgerKeys:
             await self._check_agreement()
         await self._ledger.catch_up(topic, progress)
 
-    async def waiting(self, topic: str, within_ms: int | None, limit: int | None) -> list[Waiting]:
+    async def waiting(
+        self, topic: str, within_ms: int | None, limit: int | None, after: Place
+    ) -> list[Waiting]:
         now_ms = self._clock.now_ms()
-        after, until_ms = (now_ms + 1, ""), now_ms + (HORIZON_MS if within_ms is None else within_ms)
+        after = max(after, (now_ms + 1, ""))
+        until_ms = now_ms + (HORIZON_MS if within_ms is None else within_ms)
         found: dict[str, Waiting] = {}  # By key, since one that is postponed meanwhile comes up twice.
         while wanted := _PAGE_SIZE if limit is None else min(_PAGE_SIZE, limit - len(found)):
             async with self._deadline("the key records were not listed"):

@@ -47,8 +47,8 @@ class StoreAdmin:
     async def inboxes(self, named: Sequence[Inbox] = ()) -> Sequence[Inbox]:
         return sorted(await self._store.inboxes())
 
-    async def stats(self, named: Sequence[Inbox] = ()) -> Stats:
-        counts = await self._store.count_messages()
+    async def stats(self, named: Sequence[Inbox] = (), estimate: bool = False) -> Stats:
+        counts = await self._store.count_messages(estimate)
         by_topic: Counter[str] = Counter()
         by_time_left = dict.fromkeys(TIME_LEFT_BOUNDS_MS, 0)
         for topic, bound, count in counts.waiting:
@@ -61,6 +61,7 @@ class StoreAdmin:
             parked=sum(counts.parked.values()),
             parked_by_topic={topic: count for topic, count in counts.parked.items() if count},
             groups=sorted(counts.groups, key=lambda group: (group.group, group.topic)),
+            estimated=counts.estimated,
         )
 
     async def dead_letters(self, inbox: Inbox) -> AsyncGenerator[Sequence[Delivery], None]:

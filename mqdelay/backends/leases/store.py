@@ -102,6 +102,7 @@ class StoreCounts:
     """A topic, one of `TIME_LEFT_BOUNDS_MS`, and a count."""
     parked: dict[str, int] = field(default_factory=dict)
     groups: list[GroupStats] = field(default_factory=list)
+    estimated: bool = False
 
 
 Notify = Callable[[str | None, int], None]
@@ -167,7 +168,8 @@ class Store(Protocol):
 
     async def inboxes(self) -> Sequence[Inbox]: ...
 
-    async def count_messages(self) -> StoreCounts: ...
+    async def count_messages(self, estimate: bool = False) -> StoreCounts:
+        """See `Admin.stats`."""
 
     async def dead_letters(
         self, inbox: Inbox, after: tuple[int, int], until_ms: int

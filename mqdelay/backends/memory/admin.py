@@ -19,7 +19,7 @@ class MemoryAdmin:
         with self._store.lock:
             return sorted(self._store.ready)
 
-    async def stats(self, named: Sequence[Inbox] = ()) -> Stats:
+    async def stats(self, named: Sequence[Inbox] = (), estimate: bool = False) -> Stats:
         store = self._store
         with store.lock:
             store.promote()

@@ -8,7 +8,7 @@ from itertools import islice, takewhile
 from mqdelay._contract.address import Address
 from mqdelay._contract.backend import Backend, Guarantees, Settings
 from mqdelay._contract.delivery import Delivery
-from mqdelay._contract.schedule import Waiting
+from mqdelay._contract.schedule import Place, Waiting
 from mqdelay._contract.setup import DeclaringSetup
 from mqdelay._model.clock import Clock
 from mqdelay._model.envelope import Envelope, Inbox
@@ -77,15 +77,18 @@ class MemorySchedule:
     async def catch_up(self, topic: str, progress: Callable[[int], object] | None) -> None:
         """There is nothing to read."""
 
-    async def waiting(self, topic: str, within_ms: int | None, limit: int | None) -> list[Waiting]:
+    async def waiting(
+        self, topic: str, within_ms: int | None, limit: int | None, after: Place
+    ) -> list[Waiting]:
         with self._store.lock:
             if (heap := self._store.by_time().get(topic)) is None:
                 return []
             now_ms = self._store.now_ms()
             until_ms = math.inf if within_ms is None else now_ms + within_ms
-            ahead = (copy for copy in heap.in_order() if copy.wake_ms > now_ms)
-            soonest = islice(takewhile(lambda copy: copy.wake_ms <= until_ms, ahead), limit)
-            return [Waiting.of(copy.envelope, copy.group) for copy in soonest]
+            after = max(after, (now_ms + 1, ""))
+            placed = (((copy.wake_ms, f"{arrival:016}"), copy) for arrival, copy in heap.in_order())
+            ahead = (Waiting.of(copy.envelope, copy.group, place) for place, copy in placed if place > after)
+            return list(islice(takewhile(lambda each: each.place[0] <= until_ms, ahead), limit))
 
 
 class MemoryBackend:

@@ -50,12 +50,12 @@ class Heap(Generic[Item]):
             heapq.heappop(self._heap)
         return self._heap[0][0] if self._heap else None
 
-    def in_order(self) -> Iterator[Item]:
-        """Earliest first, removing nothing. It visits only as much of the heap as is asked for."""
+    def in_order(self) -> Iterator[tuple[int, Item]]:
+        """Earliest first, each with its number of arrival. It visits only as much as is asked for."""
         frontier = [] if self.next_wake_ms() is None else [(self._heap[0], 0)]
         while frontier:
-            (_, _, item), index = heapq.heappop(frontier)
+            (_, arrival, item), index = heapq.heappop(frontier)
             if item in self._live:
-                yield item
+                yield arrival, item
             for child in range(2 * index + 1, min(2 * index + 3, len(self._heap))):
                 heapq.heappush(frontier, (self._heap[child], child))

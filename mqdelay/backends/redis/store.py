@@ -149,7 +149,7 @@ class RedisStore:
         inboxes, _ = await self._run("inboxes")
         return [Inbox(*inbox) for inbox in inboxes]
 
-    async def count_messages(self) -> StoreCounts:
+    async def count_messages(self, estimate: bool = False) -> StoreCounts:
         total, after = StoreCounts(), ""
         groups = {inbox: GroupStats(*inbox, 0, 0) for inbox in await self.inboxes()}
         limits: dict[str, Any] = {"bounds": TIME_LEFT_BOUNDS_MS, "unattended_ms": UNATTENDED_MS}

@@ -33,7 +33,7 @@ class RocketAdmin:
             raise Unsupported("a RocketMQ proxy cannot list groups: name the group and the topic")
         return named
 
-    async def stats(self, named: Sequence[Inbox] = ()) -> Stats:
+    async def stats(self, named: Sequence[Inbox] = (), estimate: bool = False) -> Stats:
         await self._proxy.retry(self._proxy.connect)
         return Stats(None, None, None, None, None, None)
 

@@ -90,6 +90,10 @@ class Database(ABC):
     @abstractmethod
     async def diagnose(self) -> Sequence[Finding]: ...
 
+    async def sample(self) -> tuple[str, float] | None:
+        """A clause that reads a part of the messages, and its share of them. None to read them all."""
+        return None
+
     def check_exists(self) -> None:  # noqa: B027
         """Keep a look at a mistyped database from creating it, where connecting would."""
 

@@ -21,6 +21,7 @@ from mqdelay.backends.sql.key_records import SqlKeyRecords
 from mqdelay.backends.sql.postgres_connection import Connection, connect
 from mqdelay.backends.sql.store import SqlStore
 
+_SAMPLE_PAGES = 500
 _RISKS: dict[str, tuple[Literal["warning", "fault"], str]] = {
     "fsync": ("fault", "a crash of the machine can lose or corrupt messages"),
     "full_page_writes": ("warning", "a crash of the machine can corrupt messages"),
@@ -78,6 +79,15 @@ class Postgres(Database):
 
     def move(self, condition: str, insert: str) -> list[str]:
         return [f"WITH moved AS (DELETE FROM {self.messages} WHERE {condition} RETURNING *) {insert}"]
+
+    async def sample(self) -> tuple[str, float] | None:
+        size = "pg_relation_size(:name) / CAST(current_setting('block_size') AS INTEGER)"
+        [(pages,)] = await self.read(f"SELECT {size}", name=self.messages)
+        if pages <= 2 * _SAMPLE_PAGES:
+            return None
+        share = _SAMPLE_PAGES / pages
+        # The same pages each time, or the numbers would jump about while nothing changes.
+        return f"TABLESAMPLE SYSTEM ({100 * share:.9f}) REPEATABLE (0)", share
 
     async def listen(self, notify: Notify) -> None:
         async with deadline(self.timeout, self.address):

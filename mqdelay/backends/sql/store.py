@@ -8,12 +8,11 @@ import secrets
 from collections.abc import Iterable, Sequence
 from itertools import chain
 
-from mqdelay._contract.admin import TIME_LEFT_BOUNDS_MS, Finding, GroupStats
+from mqdelay._contract.admin import Finding
 from mqdelay._model.envelope import Inbox
 from mqdelay.backends.leases.store import (
     BATCH_BYTES,
     BATCH_SIZE,
-    UNATTENDED_MS,
     Copy,
     Exchange,
     Lease,
@@ -26,6 +25,7 @@ from mqdelay.backends.leases.store import (
     soonest,
     topic_key,
 )
+from mqdelay.backends.sql.counts import count_messages
 from mqdelay.backends.sql.database import Database, Statement
 
 _UNCOPIED = "topic = :topic AND group_name = '' AND dead = 0"
@@ -201,31 +201,8 @@ class SqlStore:
         self._db.check_exists()
         return [Inbox(*row) for row in await self._db.read(f"SELECT group_name, topic FROM {self._inboxes}")]
 
-    async def count_messages(self) -> StoreCounts:
-        self._db.check_exists()
-        *bounds, longest = TIME_LEFT_BOUNDS_MS
-        bands = " ".join(f"WHEN wake_ms <= @now + {bound} THEN {bound}" for bound in bounds)
-        count = f"SELECT count(*) FROM {self._messages} AS m WHERE m.topic = i.topic"
-        live = f"{count} AND m.group_name = i.group_name AND dead = 0"
-        held = f"{live} AND wake_ms > @now AND lease IS NOT NULL"
-
-        def ready(for_ms: int) -> str:
-            uncopied = f"{count} AND m.group_name = '' AND dead = 0"
-            return f"({uncopied} AND wake_ms <= @now - {for_ms}) + ({live} AND wake_ms <= @now - {for_ms})"
-
-        queries = [
-            f"""SELECT topic, CASE {bands} ELSE {longest} END, count(*) FROM {self._messages}
-                WHERE wake_ms > @now AND lease IS NULL GROUP BY 1, 2""",
-            f"""SELECT topic, count(*) FROM {self._messages}
-                WHERE wake_ms <= @now AND topic NOT IN (SELECT topic FROM {self._inboxes}) GROUP BY 1""",
-            f"""SELECT group_name, topic,
-                    {ready(0)},
-                    ({count} AND m.group_name = i.group_name AND dead = 1),
-                    CASE WHEN ({ready(UNATTENDED_MS)}) > 0 AND ({held}) = 0 THEN 0 END
-                FROM {self._inboxes} AS i""",
-        ]
-        waiting, parked, groups = await self._db.run([Statement(query) for query in queries], "read")
-        return StoreCounts(waiting, dict(parked), [GroupStats(*row) for row in groups])
+    async def count_messages(self, estimate: bool = False) -> StoreCounts:
+        return await count_messages(self._db, await self.inboxes(), estimate)
 
     async def dead_letters(
         self, inbox: Inbox, after: tuple[int, int], until_ms: int

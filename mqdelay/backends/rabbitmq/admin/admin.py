@@ -15,6 +15,7 @@ from mqdelay.backends.rabbitmq.broker import Broker
 from mqdelay.backends.rabbitmq.inspection import counts
 from mqdelay.backends.rabbitmq.inspection.management import NoManagement
 from mqdelay.backends.rabbitmq.inspection.probe import Probe
+from mqdelay.backends.rabbitmq.inspection.reading_lock import reading_lock
 from mqdelay.backends.rabbitmq.topology.resources import to_dead
 
 
@@ -36,7 +37,7 @@ class RabbitAdmin:
             except NoManagement as reason:
                 raise Unsupported(counts.cannot_list_advice(reason)) from None
 
-    async def stats(self, named: Sequence[Inbox] = ()) -> Stats:
+    async def stats(self, named: Sequence[Inbox] = (), estimate: bool = False) -> Stats:
         async with Probe(self._connector) as probe:
             stats = await counts.count_namespace(probe, self._management, self._topology, named)
             return await with_kept(stats, probe, self._management, self._topology)
@@ -50,9 +51,8 @@ class RabbitAdmin:
         async with Probe(self._connector) as probe:
             if await probe.has_queue(queue) is False:
                 return
-        async with aclosing(
-            read_dead(self._connector, queue, inbox, self._broker.send, self._management)
-        ) as pages:
+        reading = read_dead(self._connector, queue, inbox, self._broker.send, self._management)
+        async with reading_lock(self._connector, self._topology, inbox), aclosing(reading) as pages:
             async for page in pages:
                 yield page
 

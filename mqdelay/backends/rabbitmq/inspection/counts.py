@@ -12,6 +12,7 @@ from mqdelay._model.envelope import Inbox
 from mqdelay.backends.rabbitmq.inspection.management import ADD_MANAGEMENT_OPTION, Management, NoManagement
 from mqdelay.backends.rabbitmq.inspection.policies import Policies, policy_advice
 from mqdelay.backends.rabbitmq.inspection.probe import MISSING, UNCOUNTED, Probe, QueueState
+from mqdelay.backends.rabbitmq.inspection.reading_lock import lock_name, reader_finishes
 from mqdelay.backends.rabbitmq.topology.ladder import Ladder
 from mqdelay.backends.rabbitmq.topology.plugin import Plugin
 from mqdelay.backends.rabbitmq.topology.resources import Queue, Topology, to_dead, to_ready
@@ -113,10 +114,13 @@ async def count_namespace(
             return MISSING
         if is_down(listed[queue]):
             return UNCOUNTED
+        if locks.get(queue) in listed and not await reader_finishes(probe, locks[queue]):
+            return UNCOUNTED
         seen = await probe.queue(queue, trust_zero=True)
         return seen._replace(ready=None) if queue in hiding else seen
 
     inboxes = sorted(named) if listed is None else inboxes_among(topology, listed)
+    locks = {topology.name(to_dead(inbox)): lock_name(topology, inbox) for inbox in inboxes}
     topics = {inbox.topic for inbox in named} if listed is None else suffixes(topology, "unclaimed", listed)
     groups = [group for inbox in inboxes if (group := await count_inbox(look, topology, inbox))]
     unclaimed = {topic: (await look(topology.unclaimed(topic).name)).ready for topic in sorted(topics)}
