@@ -38,7 +38,7 @@ async def serving(
     `/metrics` needs the extra `mqdelay[prometheus]`, and answers 501 without it. It shows the default
     registry, unless you pass `metrics`: a function that is called on a thread and returns the text to serve.
     """
-    host, port = _read_address(str(listen))
+    host, port = read_address(str(listen))
     try:
         server = _Server(host, port, healthy, metrics)
     except OSError as error:
@@ -53,7 +53,7 @@ async def serving(
             await asyncio.to_thread(server.shutdown)
 
 
-def _read_address(listen: str) -> tuple[str, int]:
+def read_address(listen: str) -> tuple[str, int]:
     parts = _LISTEN.fullmatch(listen.strip())
     if not parts or int(parts["port"]) > 65535:
         raise InvalidArgument(f"cannot listen on {listen!r}: give a port, as in 9100, or 0.0.0.0:9100")

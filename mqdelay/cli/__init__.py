@@ -19,6 +19,7 @@ from mqdelay.cli import (
     stats,
     unsubscribe,
     waiting,
+    web,
 )
 from mqdelay.cli.common import printable
 from mqdelay.cli.passwords import PasswordHidingGroup, without_passwords
@@ -40,6 +41,7 @@ app.command()(stats.stats)
 app.add_typer(waiting.app, name="waiting")
 app.add_typer(dead.app, name="dead")
 app.add_typer(kept.app, name="kept")
+app.command()(web.web)
 app.command()(doctor.doctor)
 app.command()(setup.setup)
 app.command()(rename.rename)

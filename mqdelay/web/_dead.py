@@ -1,0 +1,118 @@
+"""Dead letters: listing, replaying and dropping."""
+
+from dataclasses import replace
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from mqdelay import InvalidArgument
+from mqdelay.admin import DeadLetter, Tally
+from mqdelay.web._jobs import Job
+from mqdelay.web._letters import Choice, by_error, digest, preview, read_number
+from mqdelay.web._readings import Reading
+from mqdelay.web._rendering import redirect, render
+from mqdelay.web._site import Site, site_of, site_to_change
+
+_MOST_READ = 50_000
+_PAGE_SIZE = 25
+# A broker has to hand its dead letters over to show them. So they are read again only this often, unless
+# their counts change.
+_UNCHANGED_SECONDS = 30
+
+
+async def show_errors(request: Request) -> Response:
+    site, query = site_of(request), request.query_params
+    finished = site.jobs.get(query.get("job", ""))
+    if any(job.kind != "doctor" for job in site.jobs.running):
+        return render(request, "dead", failures=None, finished=None, choice=Choice.read(query))
+    choice, stats = Choice.read(query), (await site.stats()).value
+    reading = await _read_previews(site, choice)
+    return render(
+        request,
+        "dead",
+        failures=by_error(reading.value, choice),
+        choice=choice,
+        choice_of=Choice.of,
+        start=max(0, read_number(query, "start") or 0),
+        page_size=_PAGE_SIZE,
+        cut_at=_MOST_READ if len(reading.value) == _MOST_READ else None,
+        uncounted=any(group.dead is None for group in stats.groups or ()),
+        note=stats.note,
+        finished=finished,
+        taken_at=reading.taken_at,
+    )
+
+
+async def show_letter(request: Request) -> Response:
+    site, choice = site_of(request), _bounded_choice(request)
+
+    async def read() -> list[DeadLetter]:
+        async with site.dead_letters_lock:
+            return await site.admin.dead_letters(choice.group, choice.topic, where=choice, limit=1)
+
+    reading = await site.readings.get(choice, read, _UNCHANGED_SECONDS, version=await _counts(site))
+    letter = next(iter(reading.value), None)
+    return render(request, "letter", 200 if letter else 404, letter=letter, choice=choice)
+
+
+async def confirm_drop(request: Request) -> Response:
+    site, choice = site_to_change(request), _bounded_choice(request)
+    failures = by_error((await _read_previews(site, choice)).value, choice)
+    letters = failures[0].letters[: choice.count] if failures else []
+    return render(request, "drop", letters=letters, choice=replace(choice, count=len(letters)), refresh=0)
+
+
+async def replay(request: Request) -> Response:
+    return await _start(request, "replay")
+
+
+async def drop(request: Request) -> Response:
+    return await _start(request, "drop")
+
+
+async def _start(request: Request, kind: str) -> Response:
+    site, choice = site_to_change(request), _bounded_choice(request)
+    act = site.admin.replay if kind == "replay" else site.admin.drop
+
+    async def work(job: Job) -> Tally:
+        try:
+            async with site.dead_letters_lock:
+                return await act(
+                    choice.group, choice.topic, where=choice, limit=choice.count, progress=job.advance
+                )
+        finally:
+            site.readings.forget()
+
+    # A form that is sent twice names the same job.
+    id = digest(f"{kind} {choice}")
+    if id not in site.jobs or site.jobs[id].error or not choice.until_ms:
+        await site.jobs.start(id, kind, choice.count or 0, work)
+    return redirect("dead", job=id)
+
+
+def _bounded_choice(request: Request) -> Choice:
+    if not (choice := Choice.read(request.query_params)).is_bounded:
+        raise InvalidArgument("this link is incomplete: choose the dead letters again from their list")
+    return choice
+
+
+async def _counts(site: Site) -> tuple[int | None, ...]:
+    return tuple(group.dead for group in (await site.stats()).value.groups or ())
+
+
+async def _read_previews(site: Site, choice: Choice) -> Reading[list[DeadLetter]]:
+    """Every view shares one reading of them all, unless there are too many to be sure that it has its own."""
+    counts = await _counts(site)
+    narrow = sum(filter(None, counts)) >= _MOST_READ or not counts
+    scope = (choice.group, choice.topic) if narrow and choice.group and choice.topic else None
+
+    async def read() -> list[DeadLetter]:
+        letters: list[DeadLetter] = []
+        group, topic = scope or (site.group, site.topic)
+        async with site.dead_letters_lock:
+            await site.admin.scan_dead_letters(
+                lambda letter: letters.append(preview(letter)), group, topic, limit=_MOST_READ
+            )
+        return letters
+
+    return await site.readings.get(("dead", scope), read, _UNCHANGED_SECONDS, version=counts)

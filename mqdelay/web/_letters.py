@@ -1,0 +1,112 @@
+"""Dead letters by their error, and how a link or a form names some of them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from hashlib import sha256
+from typing import Self
+
+from mqdelay import InvalidArgument
+from mqdelay.admin import DeadLetter
+
+_PREVIEW_BYTES = 200
+
+
+def digest(text: str) -> str:
+    """An error is too long for a link, and an id may not survive one."""
+    return sha256(text.encode(errors="surrogatepass")).hexdigest()[:24]
+
+
+def preview(letter: DeadLetter) -> DeadLetter:
+    return replace(letter, body=letter.body[:_PREVIEW_BYTES], headers={}, properties={})
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The letters that a page showed, and none that died later. What is empty matches every letter."""
+
+    group: str = ""
+    topic: str = ""
+    error: str = ""
+    letter: str = ""
+    search: str = ""
+    until_ms: int | None = None
+    count: int | None = None
+
+    @classmethod
+    def read(cls, query: Mapping[str, str]) -> Self:
+        group, topic, error, letter, search = (
+            query.get(name, "") for name in ("group", "topic", "error", "letter", "search")
+        )
+        until_ms, count = read_number(query, "until_ms"), read_number(query, "count")
+        return cls(group, topic, error, letter, search.strip(), until_ms, count)
+
+    @classmethod
+    def of(cls, letter: DeadLetter) -> Self:
+        error = digest(letter.error)
+        return cls(letter.group, letter.topic, error, _fingerprint(letter), "", _failed_ms(letter), 1)
+
+    @property
+    def query(self) -> Mapping[str, object]:
+        return vars(self)
+
+    @property
+    def is_bounded(self) -> bool:
+        return bool(self.group and self.topic and self.error and self.count) and self.until_ms is not None
+
+    def __call__(self, letter: DeadLetter) -> bool:
+        return (
+            self.group in ("", letter.group)
+            and self.topic in ("", letter.topic)
+            and (self.until_ms is None or _failed_ms(letter) <= self.until_ms)
+            and (not self.search or _mentions(letter, self.search.casefold()))
+            and (not self.error or self.error == digest(letter.error))
+            and (not self.letter or self.letter == _fingerprint(letter))
+        )
+
+
+@dataclass
+class Failure:
+    """One error, in one group on one topic."""
+
+    group: str
+    topic: str
+    error: str
+    search: str
+    letters: list[DeadLetter] = field(default_factory=list)
+
+    @property
+    def choice(self) -> Choice:
+        until_ms, count = max(map(_failed_ms, self.letters)), len(self.letters)
+        return Choice(self.group, self.topic, digest(self.error), "", self.search, until_ms, count)
+
+
+def by_error(letters: Iterable[DeadLetter], choice: Choice) -> list[Failure]:
+    """The commonest first, each with its newest letter first."""
+    failures: dict[tuple[str, str, str], Failure] = {}
+    for letter in sorted(filter(choice, letters), key=_failed_ms, reverse=True):
+        name = letter.group, letter.topic, letter.error
+        failures.setdefault(name, Failure(*name, choice.search)).letters.append(letter)
+    return sorted(failures.values(), key=lambda failure: -len(failure.letters))
+
+
+def read_number(query: Mapping[str, str], name: str) -> int | None:
+    try:
+        return int(query[name]) if name in query else None
+    except ValueError:
+        raise InvalidArgument(f"this link is broken: its {name} is not a number") from None
+
+
+def _failed_ms(letter: DeadLetter) -> int:
+    return round(letter.failed_at.timestamp() * 1000) if letter.failed_at else 0
+
+
+def _fingerprint(letter: DeadLetter) -> str:
+    """Ids are not unique."""
+    return digest(repr((letter.id, letter.key, _failed_ms(letter), letter.body[:_PREVIEW_BYTES])))
+
+
+def _mentions(letter: DeadLetter, text: str) -> bool:
+    """An id must match whole, or a short key would be found in most of them."""
+    return text == letter.id.casefold() or any(
+        text in part.casefold() for part in (letter.key or "", letter.error)
+    )

@@ -1,0 +1,65 @@
+"""From a template to a response, for pages and for errors."""
+
+from importlib.resources import files
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
+
+from mqdelay import InvalidArgument, Unsupported
+from mqdelay.web._formats import body_text, counted, from_now, indented, link, visible
+from mqdelay.web._readings import REFRESH_SECONDS, StillReading
+from mqdelay.web._site import site_of
+
+_templates = Environment(
+    loader=PackageLoader("mqdelay.web"),
+    autoescape=True,
+    finalize=visible,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_templates.globals["link"] = link
+_templates.filters |= {each.__name__: each for each in (body_text, counted, from_now, indented)}
+
+
+def render(request: Request, template: str, status: int = 200, **values: Any) -> Response:
+    site = site_of(request)
+    usual = {
+        "site": site,
+        "token": request.state.token,
+        "query": request.query_params,
+        "page": request.url.path.rpartition("/")[2],
+        "refresh": 1 if site.jobs.running else REFRESH_SECONDS,
+        "taken_at": None,
+    }
+    return HTMLResponse(_templates.get_template(f"{template}.html").render(usual | values), status)
+
+
+def static(name: str, media_type: str) -> Response:
+    return Response(files("mqdelay.web").joinpath("static", name).read_bytes(), media_type=media_type)
+
+
+def redirect(page: str, **query: object) -> Response:
+    return RedirectResponse(link(page, **query), 303)
+
+
+async def explain(request: Request, error: Exception) -> Response:
+    match error:
+        case HTTPException(status_code=404 | 405):  # A page's relative links might not work there.
+            return PlainTextResponse(f"{error.detail}\n", error.status_code, error.headers)
+        case HTTPException():
+            kind, status, text = "refused", error.status_code, error.detail
+        case InvalidArgument():
+            kind, status, text = "refused", 400, str(error)
+        case Unsupported():
+            kind, status, text = "unsupported", 200 if request.method == "GET" else 409, str(error)
+        case StillReading():
+            kind, status, text = "slow", 503, ""
+        case _:
+            kind, status, text = "down", 503, str(error)
+    refresh = 1 if status == 503 and request.method == "GET" else 0
+    return render(request, "problem", status, kind=kind, text=text[:1].upper() + text[1:], refresh=refresh)

@@ -1,0 +1,56 @@
+"""What the pages share."""
+
+import asyncio
+from typing import Any, cast
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from mqdelay import Client, Topic, Worker
+from mqdelay.admin import Admin, Stats
+from mqdelay.web._jobs import Jobs
+from mqdelay.web._readings import Reading, Readings
+
+
+class Site:
+    def __init__(
+        self, client: Client, group: str | Worker | None, topic: str | Topic[Any] | None, allow_changes: bool
+    ) -> None:
+        self.client = client
+        self.admin = Admin(client)
+        self.address = repr(client).partition(" ")[2].removesuffix(">")  # It has no login and no options.
+        self.group = group
+        self.topic = topic.name if isinstance(topic, Topic) else topic
+        self.allow_changes = allow_changes
+        self.readings = Readings()
+        self.jobs = Jobs()
+        self.dead_letters_lock = asyncio.Lock()
+        """A broker does not count the dead letters that are being read, so the two take turns."""
+
+    @property
+    def named_topics(self) -> list[str] | None:
+        """None for all."""
+        if self.topic:
+            return [self.topic]
+        return list(self.group.topics) if isinstance(self.group, Worker) else None
+
+    async def stats(self) -> Reading[Stats]:
+        async def count() -> Stats:
+            async with self.dead_letters_lock:
+                return await self.admin.stats(self.group, self.topic, estimate=True)
+
+        return await self.readings.get("stats", count)
+
+    async def close(self) -> None:
+        await self.jobs.close()
+        await self.readings.close()
+
+
+def site_of(request: Request) -> Site:
+    return cast(Site, request.app.state.site)
+
+
+def site_to_change(request: Request) -> Site:
+    if not (site := site_of(request)).allow_changes:
+        raise HTTPException(403, "This page is read-only. Start it with --allow-changes")
+    return site

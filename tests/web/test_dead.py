@@ -1,0 +1,157 @@
+"""The pages of dead letters."""
+
+import asyncio
+import json
+
+import pytest
+
+from mqdelay import Outgoing, Reject, Unavailable
+from mqdelay._client.client import session_of
+from mqdelay._model.envelope import Inbox
+from mqdelay.admin import Admin
+from tests.operations.helpers import add_user, bury, command, kill, ladders
+from tests.support import Recorder, dead_letters, eventually, wait_for_dead
+from tests.web.helpers import Visitor
+
+pytestmark = pytest.mark.targets("memory", "sqlite", "postgres", "redis", "rabbitmq-4.3")
+in_memory = pytest.mark.targets("memory")
+
+
+def odd_or_even(message):
+    raise Reject("odd" if message.body % 2 else "even")
+
+
+async def bodies(mq):
+    return sorted(int(letter.body) for letter in await dead_letters(mq))
+
+
+async def finished(visit_again, page, words):
+    async def says_so():
+        return words in (await visit_again(str(page.response.url))).text
+
+    await eventually(says_so)
+
+
+async def test_replay_and_drop_by_error(site, mq, new_app):
+    await kill(mq, [1, 2, 3, 4, 5], act=odd_or_even)
+    visitor = Visitor(new_app(allow_changes=True))
+    page = await visitor.open("dead")
+    assert page.text.index("odd 3 dead letters") < page.text.index("even 2 dead letters")
+    await kill(mq, [6, 7], act=odd_or_even)  # The page did not show these.
+
+    question = await page.follow("Drop all 3…")
+    assert await bodies(mq) == [1, 2, 3, 4, 5, 6, 7]
+    for _ in range(2):
+        await finished(visitor.open, await question.press("Drop 3 dead letters"), "Dropped 3 dead letters")
+        assert await bodies(mq) == [2, 4, 6, 7]
+
+    recorder = await site.record()
+    for answer in await asyncio.gather(page.press("Replay all 2"), page.press("Replay all 2")):
+        await finished(visitor.open, answer, "Replayed 2 dead letters")
+    await recorder.wait_for(2)
+    assert sorted(await recorder.up_to_now(mq)) == [2, 4]
+    assert await bodies(mq) == [6, 7]
+
+
+@in_memory
+async def test_one_letter_among_those_with_its_id(mq, visit):
+    async with Recorder(act=odd_or_even).worker.running(mq):
+        await mq.publish_many(Outgoing("order", n, id="same", headers={"trace": "t1"}) for n in (1, 3))
+        await wait_for_dead(mq, 2)
+    page = await (await visit("dead")).follow("same")
+    assert "trace t1" in page.text
+    shown = int(page.text.partition("1 byte ")[2][0])
+    await (await page.follow("Drop…")).press("Drop 1 dead letter")
+    assert await bodies(mq) == [4 - shown]
+    assert "Replayed 0 dead letters. 1 had already gone" in (await page.press("Replay")).text
+    assert "has gone" in (await visit(str(page.response.url))).text
+
+
+@in_memory
+async def test_a_letter_whose_key_was_cancelled_is_not_replayed(mq, visit):
+    async with Recorder(act=odd_or_even).worker.running(mq):
+        await mq.publish_many(Outgoing("order", n, key=f"order-{n}") for n in (1, 3))
+        await wait_for_dead(mq, 2)
+    await mq.cancel("order", key="order-3")
+    found = await visit("dead", search="ORDER-3")
+    assert "order-1" not in found.text
+    assert "Deleted 1 whose key has been cancelled" in (await found.press("Replay")).text
+    assert await bodies(mq) == [1]
+
+
+@in_memory
+async def test_long_lists_come_in_pages(mq, visit):
+    await kill(mq, range(30))
+    assert (await (await visit("dead")).follow("Next")).text.count("1 dead letter of") == 5
+    ids = await kill(mq, [100] * 30)
+    first = await (await visit("dead")).follow("See all 30")
+    assert set(ids) <= {label for page in (first, await first.follow("Next")) for label, _ in page.links}
+
+
+@in_memory
+async def test_errors_and_bodies_stay_text(mq, visit):
+    ids = await kill(mq, ["</code><b>\x1b/?#%"] * 2)
+    listed = await visit("dead")
+    question = await listed.follow("Drop all 2…")
+    for page in (listed, question, await listed.follow(ids[0])):
+        assert "no </code><b>\\x1b/?#%" in page.text
+        assert "b" not in page.tags
+    assert "Dropped 2" in (await question.press("Drop 2 dead letters")).text
+
+
+@in_memory
+async def test_long_work_shows_progress_and_then_how_it_ended(mq, new_app, monkeypatch):
+    await kill(mq, [1, 3, 5], act=odd_or_even)
+    go_on, replay = asyncio.Event(), Admin.replay
+
+    async def stall_after_one(admin, *arguments, **options):
+        await replay(admin, *arguments, **options | {"limit": 1})
+        await go_on.wait()
+        raise Unavailable("the server went away")
+
+    monkeypatch.setattr(Admin, "replay", stall_after_one)
+    visitor = Visitor(new_app(allow_changes=True))
+    page = await (await visitor.open("dead")).press("Replay all 3")
+    for each in (page, await visitor.open("waiting")):
+        assert "Replaying: 1 of 3" in each.text
+        assert "progress" in each.tags
+    go_on.set()
+    await finished(visitor.open, page, "Replayed 1 of 3 dead letters, and then stopped. the server went away")
+
+
+@ladders
+async def test_readers_take_turns_and_each_sees_every_letter(site, url, mq, new_app):
+    ids, other = await bury(site, mq, 250), await site.client(url)
+    tabs = [Visitor(new_app()) for _ in range(2)]
+
+    async def look(tab):
+        async def answered():
+            page = await tab.open("dead")
+            return page.status == 200 and page.text
+
+        return await eventually(answered)
+
+    listed, *pages, first, second, third = await asyncio.gather(
+        command(url, "dead", "list", "--json", "--limit", "1000"),
+        *map(look, tabs),
+        *map(dead_letters, [mq, mq, other]),
+    )
+    assert [letter["id"] for letter in json.loads(listed.stdout)] == ids
+    assert [[letter.id for letter in letters] for letters in (first, second, third)] == [ids] * 3
+    assert all("250 dead letters" in page for page in pages)
+
+
+@pytest.mark.targets("rabbitmq-4.3")
+async def test_letters_that_a_reader_holds_are_not_taken_for_gone(site, server, url, mq):
+    await bury(site, mq, 3)
+    admin, reader = Admin(await site.client(url, timeout="2s")), session_of(mq).use().admin
+    pages = reader.dead_letters(Inbox("a", "order"))
+    await anext(pages)
+    try:
+        with pytest.raises(Unavailable, match="another command or page"):
+            await admin.dead_letters()
+        assert [group.dead for group in (await admin.stats()).groups] == [None]
+    finally:
+        await pages.aclose()
+    assert [group.dead for group in (await admin.stats()).groups] == [3]
+    assert len(await dead_letters(await site.client(add_user(server, site, configure="^$")))) == 3
