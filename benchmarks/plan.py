@@ -10,6 +10,7 @@ from benchmarks.look_up_workloads import look_ups_at_scale, warm_get
 from benchmarks.operation_workloads import OPERATION_WORKLOADS
 from benchmarks.spread_workload import spread
 from benchmarks.stage import Stage
+from benchmarks.web_workloads import web_pages
 from benchmarks.worker_workloads import CASES, WORKER_WORKLOADS
 from benchmarks.workloads import backlog, blocking, burst, killed_worker, round_delay, steady
 
@@ -40,6 +41,7 @@ WORKLOADS: dict[str, Callable[[Stage], dict]] = {
     "key-history-unbatched": partial(key_history, per_message=1),
     "warm-get": warm_get,
     "look-ups-at-scale": look_ups_at_scale,
+    "web-pages": web_pages,
     **WORKER_WORKLOADS,
     **INTERFACE_WORKLOADS,
     **OPERATION_WORKLOADS,
@@ -74,6 +76,7 @@ PARTS = {
         Step("key-history-unbatched", _RABBITMQ),
     ],
     "look-ups": [Step("warm-get", _RABBITMQ, runs=3), Step("look-ups-at-scale", _STORES)],
+    "web": [Step("web-pages", ["mqdelay-postgres"])],
     "backends": [
         Step("steady", [*_RABBITMQ, *_STORES, "mqdelay-redis-expiry", *_MEMORY, "mqdelay-rocketmq"]),
         Step("steady", ["mqdelay-ahead", "pika", "celery", "bullmq", "pgqueuer", *_SLOW_PEERS]),

@@ -64,6 +64,19 @@ _TABLES = {
             "list_ratio": "Ratio",
         },
     ),
+    "web-pages": (
+        {"web-pages": ""},
+        {
+            "few_overview_ms": "Overview at 10,000, ms",
+            "many_overview_ms": "At 1,000,000",
+            "overview_ratio": "Ratio",
+            "waiting_ratio": "Waiting",
+            "later_ratio": "Its second page",
+            "find_ratio": "Find by key",
+            "message_ratio": "One message",
+            "dead_ratio": "Dead letters",
+        },
+    ),
     "key-history": (
         {"key-history": "100 records a message", "key-history-unbatched": "1 record a message"},
         {"first_s": "First handler, s", "peak_mb": "Peak memory, MB"},

@@ -40,6 +40,20 @@ class Sender:
     def soonest(self, limit):
         return Admin(self._client).waiting(TOPIC, limit=limit)
 
+    async def bury(self, count):
+        """Make dead letters, in a group of their own."""
+        rejecting = Worker(group="dead")
+        rejecting.on("dead", retry=[])(lambda message: 1 / 0)
+        async with rejecting.running(self._client):
+            await self._client.publish_many(Outgoing("dead", {"n": n}) for n in range(count))
+            while len(await Admin(self._client).dead_letters(rejecting, limit=None)) < count:
+                await asyncio.sleep(0.05)
+
+    def time_pages(self, key, waiting):
+        from benchmarks.web_workloads import time_pages
+
+        return time_pages(self._client, TOPIC, key, waiting)
+
     async def fill(self, keys, payload, due_ms):
         at = as_datetime(due_ms)
         await self._client.publish_many(Outgoing(TOPIC, payload, at=at, key=key) for key in keys)
