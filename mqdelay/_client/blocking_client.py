@@ -22,7 +22,14 @@ T = TypeVar("T")
 
 
 class BlockingClient(BlockingCalls):
-    """A `Client` for plain code. It connects on first use. Threads, greenlets and forks can share it."""
+    """A `Client` for plain code. It connects on first use. Threads, greenlets and forks can share it.
+
+    The arguments are those of `Client`. Make one for the whole process: it has a connection and a
+    background thread, and the calls of all your threads are pipelined on them. Each call waits for the
+    server's answer, so from one thread `publish_many` is much faster than a loop of `publish`.
+
+    A Ctrl-C ends the wait, not the call: the message may still be stored.
+    """
 
     _session: Session
     _thread: LoopThread | None

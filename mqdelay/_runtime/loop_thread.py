@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
+from contextvars import Context, copy_context
 from typing import Any, TypeVar
-from weakref import WeakSet
 
 from mqdelay._runtime.threads import Mailbox, threads
 
@@ -26,7 +27,9 @@ class LoopThread:
     """An event loop on a thread of its own."""
 
     def __init__(self) -> None:
-        self._calls: WeakSet[asyncio.Future[Any]] = WeakSet()
+        self._calls: set[asyncio.Future[Any]] = set()
+        self._inbox: deque[tuple[Context, Callable[[], None]]] = deque()
+        self._is_woken = False
         self._threads = threads()
         # Under gevent this wait must not switch greenlets, since the caller may hold an unpatched lock.
         started = self._threads.new_native_lock()
@@ -44,15 +47,27 @@ class LoopThread:
             except BaseException as error:
                 ended.put(error)
             else:
-                running.add_done_callback(ended.put)
+                running.add_done_callback(end)
                 self._calls.add(running)
+
+        def end(running: asyncio.Future[T]) -> None:
+            self._calls.discard(running)
+            ended.put(running)
 
         def wait() -> T:
             if isinstance(outcome := ended.get(), BaseException):
                 raise outcome
             return outcome.result()
 
-        self.loop.call_soon_threadsafe(begin)
+        self._inbox.append((copy_context(), begin))
+        if not self._is_woken:  # Waking the loop is a system call, so the calls that come together share one.
+            try:
+                self._is_woken = True
+                self.loop.call_soon_threadsafe(self._begin_calls)
+            except BaseException:  # After a Ctrl-C just here, every later call would wait for ever.
+                self._is_woken = False
+                self.loop.call_soon_threadsafe(self._begin_calls)
+                raise
         return wait
 
     def stop_after(self, call: Callable[[], Awaitable[T]]) -> Future[T]:
@@ -63,6 +78,12 @@ class LoopThread:
 
     def join(self) -> None:
         self._join()
+
+    def _begin_calls(self) -> None:
+        self._is_woken = False
+        for _ in range(len(self._inbox)):
+            context, begin = self._inbox.popleft()
+            context.run(begin)
 
     def _run(self, on_start: Callable[[], None]) -> None:
         async def idle() -> None:

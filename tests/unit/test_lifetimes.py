@@ -70,6 +70,19 @@ def test_a_blocking_client_works_after_an_interrupted_close(monkeypatch):
         assert mq.publish("order", 2, id="again").id == "again"
 
 
+def test_a_blocking_client_works_after_a_ctrl_c_while_it_wakes_its_loop(monkeypatch):
+    def interrupt(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    with BlockingClient(f"memory://?namespace=t{secrets.token_hex(4)}") as mq:
+        mq.publish("order", 1)
+        monkeypatch.setattr(mq._thread.loop, "call_soon_threadsafe", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            mq.publish("order", 2)
+        assert mq.publish("order", 3, id="again").id == "again"
+
+
 def test_a_program_can_end_while_a_plain_handler_uses_the_client():
     program = """
         import asyncio, time
