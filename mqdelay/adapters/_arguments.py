@@ -58,7 +58,9 @@ class Request(NamedTuple):
         try:
             properties = forwarded(amqp_message.properties, due_ms)
             properties.message_id = properties.message_id or secrets.token_hex(16)
+            headers, properties.headers = properties.headers, None  # `forwarded` has tried these.
             properties.encode()
+            properties.headers = headers
         except Exception as error:  # pika raises many kinds.
             raise InvalidArgument(f"the message's properties cannot be sent: {error}") from None
         checked = AmqpMessage(amqp_message.routing_key, amqp_message.body, properties)

@@ -63,16 +63,19 @@ async def publish_later(
         to_timeout(timeout),
     )
     request = Request.check(Forwarder.shared(exchange.name, unroutable), amqp_message, delay, at, namespace)
-    started = asyncio.get_running_loop().time()
+    channel, now = exchange.channel, asyncio.get_running_loop().time
+    started = now()
     try:
-        async with asyncio.timeout(seconds):
-            with translated():
-                if isinstance(exchange.channel, RobustChannel):
-                    await exchange.channel.ready()
-                connection = (await exchange.channel.get_underlay_channel()).connection
+        with translated():
+            if isinstance(channel, RobustChannel):
+                async with asyncio.timeout(seconds):
+                    await channel.ready()
+                    underlay = await channel.get_underlay_channel()
+            else:
+                underlay = await channel.get_underlay_channel()
     except (Disconnected, TimeoutError) as error:
         raise NotSent(
             str(request.amqp_message.properties.message_id), str(error) or "the connection is down"
         ) from None
-    seconds = round(seconds - (asyncio.get_running_loop().time() - started), 2)
+    connection, seconds = underlay.connection, round(seconds - (now() - started), 2)
     return await publisher_of(connection, lambda: AiormqDriver(connection)).publish(request, seconds)

@@ -16,6 +16,7 @@ from mqdelay.backends.rabbitmq.transport.connection import BrokerRefusal
 
 _CLOSE_TIMEOUT_SECONDS = 1.0
 _SAME_IN_BOTH = [name for name, _ in amqp.Message.PROPERTIES if name != "application_headers"]
+_PLAIN = {str, int, bool, type(None)}
 _ARGUMENT_NAMES = {"exchange_type": "type"}
 # py-amqp's default is to delete whatever nobody uses, and nobody consumes from a rung.
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -26,8 +27,11 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 
 def from_py_amqp(routing_key: str, message: amqp.Message) -> AmqpMessage:
     properties = BasicProperties(**{name: message.properties.get(name) for name in _SAME_IN_BOTH})
-    # By way of the wire, since py-amqp takes values that pika does not, such as tuples.
-    properties.headers, _ = decode_table(dumps("F", [message.headers or {}]), 0)
+    headers = message.headers or {}
+    # The rest go by way of the wire, since py-amqp takes values that pika does not, such as tuples.
+    plain = {name: value for name, value in headers.items() if type(name) is str and type(value) in _PLAIN}
+    rest, _ = decode_table(dumps("F", [{name: headers[name] for name in headers if name not in plain}]), 0)
+    properties.headers = plain | rest
     body = message.body
     data = body.encode(message.content_encoding) if isinstance(body, str) else bytes(body)
     return AmqpMessage(routing_key, data, properties)
