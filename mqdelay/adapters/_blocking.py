@@ -11,6 +11,7 @@ from mqdelay.adapters._arguments import Request
 from mqdelay.adapters._channel_pool import ChannelPool
 from mqdelay.adapters._driver import AmqpMessage, Driver, DriverChannel, Progress
 from mqdelay.adapters._publisher import publisher_of
+from mqdelay.backends.rabbitmq.topology.strategy import Route
 
 
 class BlockingDriver(ABC):
@@ -24,8 +25,9 @@ class BlockingDriver(ABC):
     @abstractmethod
     async def channel(self) -> DriverChannel: ...
 
-    async def publish(self, exchange: str, amqp_message: AmqpMessage, progress: Progress) -> bool:
-        return await self._pool.publish(exchange, amqp_message, progress)
+    async def publish(self, route: Route, amqp_message: AmqpMessage, progress: Progress) -> bool:
+        amqp_message.properties.headers = {**(amqp_message.properties.headers or {}), **route.headers}
+        return await self._pool.publish(route, amqp_message, progress)
 
     def time_left(self) -> float:
         if (left := self._deadline - time.monotonic()) <= 0:

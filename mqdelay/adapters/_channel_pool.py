@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from mqdelay._model.errors import OutcomeUnknown
 from mqdelay.adapters._driver import AmqpMessage, DriverChannel, Progress
+from mqdelay.backends.rabbitmq.topology.strategy import Route
 
 
 class ChannelPool:
@@ -12,7 +13,7 @@ class ChannelPool:
         self._idle: list[DriverChannel] = []
         self._abandoned: list[DriverChannel] = []
 
-    async def publish(self, exchange: str, amqp_message: AmqpMessage, progress: Progress) -> bool:
+    async def publish(self, route: Route, amqp_message: AmqpMessage, progress: Progress) -> bool:
         while self._abandoned:
             await self._abandoned.pop().release()
         while self._idle and not self._idle[-1].is_open:
@@ -23,7 +24,7 @@ class ChannelPool:
             if is_new:
                 await channel.confirm()
             progress.failure = OutcomeUnknown
-            taken = await channel.publish(exchange, amqp_message)
+            taken = await channel.publish(route, amqp_message)
         except BaseException:
             # A late answer would pass for the next publish's. This call has no time left to close it.
             self._abandoned.append(channel)

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from pika import BasicProperties
 
 from mqdelay._model.errors import MqdelayError, NotSent, OutcomeUnknown, PublishError, Refused
+from mqdelay.backends.rabbitmq.topology.strategy import Route
 from mqdelay.backends.rabbitmq.transport.declaring import DeclaringChannel
 
 SILENCE = "the broker does not answer"
@@ -43,7 +44,7 @@ class DriverChannel(DeclaringChannel, Protocol):
 
     async def confirm(self) -> None: ...
 
-    async def publish(self, exchange: str, amqp_message: AmqpMessage) -> bool:
+    async def publish(self, route: Route, amqp_message: AmqpMessage) -> bool:
         """Whether the broker took it."""
 
     async def get(self, queue: str) -> tuple[int, AmqpMessage] | None:
@@ -58,8 +59,11 @@ class DriverChannel(DeclaringChannel, Protocol):
 class Driver(Protocol):
     async def channel(self) -> DriverChannel: ...
 
-    async def publish(self, exchange: str, amqp_message: AmqpMessage, progress: Progress) -> bool:
-        """Whether the broker took it. A `BrokerRefusal` is about this message, never about another."""
+    async def publish(self, route: Route, amqp_message: AmqpMessage, progress: Progress) -> bool:
+        """Adds the route's headers, and says whether the broker took it.
+
+        A `BrokerRefusal` is about this message, never about another.
+        """
 
     def turn(self, seconds: float) -> AbstractAsyncContextManager[object]:
         """Waits for this call's turn on the connection. Raises `TimeoutError` when the seconds are up."""

@@ -80,11 +80,10 @@ class AdapterPublisher:
         return to
 
     async def _send(self, route: Route, amqp_message: AmqpMessage, progress: Progress) -> None:
-        amqp_message.properties.headers = {**(amqp_message.properties.headers or {}), **route.headers}
         while True:
             try:
                 await self._declare(route.needs)
-                if await self._driver.publish(route.exchange, amqp_message, progress):
+                if await self._driver.publish(route, amqp_message, progress):
                     return
                 # A queue refuses messages for a moment while another client is declaring it.
                 progress.refused(UNEXPLAINED)

@@ -19,6 +19,7 @@ from mqdelay.adapters._arguments import Request
 from mqdelay.adapters._blocking import BlockingDriver, publish_blocking
 from mqdelay.adapters._driver import AmqpMessage, Disconnected
 from mqdelay.backends.rabbitmq.topology.forwarder import Forwarder
+from mqdelay.backends.rabbitmq.topology.strategy import Route
 from mqdelay.backends.rabbitmq.transport.connection import BrokerRefusal, keep_quiet
 
 __all__ = ["publish_later"]
@@ -107,9 +108,9 @@ class _Channel:
     async def confirm(self) -> None:
         self._call("confirm_delivery")
 
-    async def publish(self, exchange: str, amqp_message: AmqpMessage) -> bool:
+    async def publish(self, route: Route, amqp_message: AmqpMessage) -> bool:
         with _translated(), suppress(exceptions.NackError):
-            self._channel.basic_publish(exchange, *amqp_message)
+            self._channel.basic_publish(route.exchange, *amqp_message)
             return True
         return False
 
@@ -148,10 +149,10 @@ class _ThreadSafeChannel(_Channel):
             self._channel._wrapper.add_callback_threadsafe(report_close)
         self._call("confirm_delivery", ack_nack_callback=self._answers.put)
 
-    async def publish(self, exchange: str, amqp_message: AmqpMessage) -> bool:
+    async def publish(self, route: Route, amqp_message: AmqpMessage) -> bool:
         with _translated():
             seconds = self._driver.time_left()
-            self._channel.basic_publish(exchange, *amqp_message)
+            self._channel.basic_publish(route.exchange, *amqp_message)
             try:
                 answer = self._answers.get(timeout=seconds)
             except queue.Empty:

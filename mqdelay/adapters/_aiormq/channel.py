@@ -15,6 +15,7 @@ from aiormq.abc import AbstractConnection
 from mqdelay.adapters._aiormq.pipeline import Pipeline
 from mqdelay.adapters._aiormq.translation import for_pika, translated
 from mqdelay.adapters._driver import AmqpMessage, Disconnected
+from mqdelay.backends.rabbitmq.topology.strategy import Route
 
 T = TypeVar("T")
 
@@ -83,8 +84,8 @@ class AiormqChannel:
     async def request(self, method: str, **arguments: Any) -> Any:
         return await self._call(partial(self._channel.rpc, _frame_type(method)(**arguments)))
 
-    async def publish(self, exchange: str, amqp_message: AmqpMessage) -> bool:
-        return await self._call(partial(self.pipeline.publish, exchange, amqp_message))
+    async def publish(self, route: Route, amqp_message: AmqpMessage) -> bool:
+        return await self._call(partial(self.pipeline.publish, route, amqp_message))
 
     async def get(self, queue: str) -> tuple[int, AmqpMessage] | None:
         taken: Any = await self._call(partial(self._channel.basic_get, queue))

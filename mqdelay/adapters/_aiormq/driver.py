@@ -9,6 +9,7 @@ from aiormq.abc import AbstractConnection
 from mqdelay.adapters._aiormq.channel import AiormqChannel, Requests
 from mqdelay.adapters._aiormq.sharing import ChannelSharing
 from mqdelay.adapters._driver import AmqpMessage, Progress
+from mqdelay.backends.rabbitmq.topology.strategy import Route
 
 # The rest wait unsent, so an outage leaves no more than these in doubt.
 _CALLS_AT_ONCE = 256
@@ -31,8 +32,8 @@ class AiormqDriver:
             raise
         return channel
 
-    async def publish(self, exchange: str, amqp_message: AmqpMessage, progress: Progress) -> bool:
-        return await self._sharing.publish(exchange, amqp_message, progress)
+    async def publish(self, route: Route, amqp_message: AmqpMessage, progress: Progress) -> bool:
+        return await self._sharing.publish(route, amqp_message, progress)
 
     @asynccontextmanager
     async def turn(self, seconds: float) -> AsyncIterator[None]:

@@ -6,16 +6,16 @@ the channel, and the broker then ends the whole connection. It also makes a syst
 
 import asyncio
 from collections.abc import Callable
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, cast
 
 from aiormq import Channel, exceptions
-from pika import frame
-from pika.spec import Basic
 
 from mqdelay._model.errors import MqdelayError
 from mqdelay.adapters._aiormq.translation import translate
 from mqdelay.adapters._driver import AmqpMessage
+from mqdelay.backends.rabbitmq.sending import frames
+from mqdelay.backends.rabbitmq.topology.strategy import Route
 from mqdelay.backends.rabbitmq.transport.connection import BrokerRefusal
 
 
@@ -36,11 +36,15 @@ class Pipeline:
         self._batch_is_queued = False
         channel.closing.add_done_callback(self._on_closed)
 
-    async def publish(self, exchange: str, amqp_message: AmqpMessage) -> bool:
+    async def publish(self, route: Route, amqp_message: AmqpMessage) -> bool:
         """Whether the broker took it. If this is cancelled, a message that is not yet written never is."""
         channel = self._channel
         answer = channel.loop.create_future()
-        self._unwritten[answer] = self._encode(exchange, amqp_message)
+        routing_key, body, properties = amqp_message
+        # With pika, since aiormq would cut a float in a header down to 32 bits.
+        self._unwritten[answer] = frames.encode(
+            channel.number, channel.max_content_size, route, routing_key, properties, body
+        )
         if channel.is_closed:
             self._on_closed(channel.closing)
         elif not self._batch_is_queued:
@@ -53,19 +57,6 @@ class Pipeline:
         finally:
             self._unwritten.pop(answer, None)
         return True
-
-    def _encode(self, exchange: str, amqp_message: AmqpMessage) -> bytes:
-        """With pika, since aiormq would cut a float in a header down to 32 bits."""
-        number, size = self._channel.number, self._channel.max_content_size
-        routing_key, body, properties = amqp_message
-        frames = [
-            _publish_frame(number, exchange, routing_key),
-            frame.Header(number, len(body), properties).marshal(),
-        ]
-        frames += [
-            frame.Body(number, body[start : start + size]).marshal() for start in range(0, len(body), size)
-        ]
-        return b"".join(frames)
 
     def _take_unwritten(self) -> bytes:
         channel = self._channel
@@ -105,9 +96,3 @@ class _Batch:
 
     def drain(self) -> None:
         """The socket has taken it. Callers wait for the broker's answer instead."""
-
-
-@lru_cache(maxsize=1024)
-def _publish_frame(channel_number: int, exchange: str, routing_key: str) -> bytes:
-    method = Basic.Publish(exchange=exchange, routing_key=routing_key)
-    return frame.Method(channel_number, method).marshal()

@@ -12,6 +12,7 @@ from mqdelay.adapters._aiormq.channel import REQUESTS_AT_ONCE, AiormqChannel
 from mqdelay.adapters._aiormq.pipeline import Interrupted
 from mqdelay.adapters._channel_pool import ChannelPool
 from mqdelay.adapters._driver import AmqpMessage, Progress
+from mqdelay.backends.rabbitmq.topology.strategy import Route
 from mqdelay.backends.rabbitmq.transport.connection import BrokerRefusal
 
 
@@ -25,13 +26,13 @@ class ChannelSharing:
         self._largest_taken: dict[tuple[object, ...], int] = {}
         """The size of a body, for each kind of message."""
 
-    async def publish(self, exchange: str, amqp_message: AmqpMessage, progress: Progress) -> bool:
-        kind, size = _kind_of(exchange, amqp_message), len(amqp_message.body)
+    async def publish(self, route: Route, amqp_message: AmqpMessage, progress: Progress) -> bool:
+        kind, size = _kind_of(route.exchange, amqp_message), len(amqp_message.body)
         if size <= self._largest_taken.get(kind, -1) and not progress.maybe_stored:
             channel = self._shared if self._shared and self._shared.is_open else await self._open_shared()
             progress.failure = OutcomeUnknown
             try:
-                return await channel.pipeline.publish(exchange, amqp_message)
+                return await channel.pipeline.publish(route, amqp_message)
             except BrokerRefusal:
                 self._largest_taken.clear()
                 raise
@@ -39,7 +40,7 @@ class ChannelSharing:
                 self._largest_taken.clear()
                 progress.maybe_stored = interruption.was_written
         async with self._pool_size:
-            if taken := await self._pool.publish(exchange, amqp_message, progress):
+            if taken := await self._pool.publish(route, amqp_message, progress):
                 self._largest_taken[kind] = max(size, self._largest_taken.get(kind, 0))
         return taken
 

@@ -12,6 +12,7 @@ from pika.data import decode_table
 
 from mqdelay.adapters._blocking import BlockingDriver
 from mqdelay.adapters._driver import AmqpMessage, Disconnected
+from mqdelay.backends.rabbitmq.topology.strategy import Route
 from mqdelay.backends.rabbitmq.transport.connection import BrokerRefusal
 
 _CLOSE_TIMEOUT_SECONDS = 1.0
@@ -84,10 +85,10 @@ class _Channel:
     async def confirm(self) -> None:
         """`basic_publish_confirm` sees to it."""
 
-    async def publish(self, exchange: str, amqp_message: AmqpMessage) -> bool:
+    async def publish(self, route: Route, amqp_message: AmqpMessage) -> bool:
         with suppress(MessageNacked):
             await self._call(
-                "basic_publish_confirm", _to_py_amqp(amqp_message), exchange, amqp_message.routing_key
+                "basic_publish_confirm", _to_py_amqp(amqp_message), route.exchange, amqp_message.routing_key
             )
             return True
         return False
