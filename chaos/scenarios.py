@@ -52,6 +52,11 @@ def rabbitmq(version: str) -> Callable[[World], None]:
     return one(partial(RabbitMQ, version))
 
 
+def ahead(world: World) -> None:
+    """The longest setting, so that faults find workers holding messages that are not due."""
+    add_clients(world, serve_one(partial(RabbitMQ, "4.3"), world) + "?ahead=1s")
+
+
 def serve_cluster(world: World, conf: str = "") -> str:
     world.cluster = world.enter_context(RabbitCluster("4.3", conf=conf))
     world.servers += world.cluster.nodes
@@ -153,6 +158,7 @@ CHAOS = {
         partial(cluster, conf="net_ticktime = 10"), 60, [faults.partition_leader(15)] * 4
     ),
     "rabbitmq-4.3": Scenario(rabbitmq("4.3"), 60, EVERYTHING, first=SKEWS),
+    "rabbitmq-ahead": Scenario(ahead, 60, EVERYTHING),
     "rabbitmq-4.0": Scenario(rabbitmq("4.0"), 60, RESTARTS, recovery_limit=60),
     "rabbitmq-3.10": Scenario(rabbitmq("3.10"), 60, RESTARTS, recovery_limit=60),
     "redis": Scenario(one(Redis), 1000, EVERYTHING, first=SKEWS),
