@@ -6,7 +6,9 @@ import time
 from bisect import bisect_right
 from collections.abc import AsyncGenerator
 from contextlib import suppress
+from math import inf
 
+from mqdelay._runtime.tasks import cancel_and_wait
 from mqdelay.backends.rabbitmq.transport.connection import Channel
 from mqdelay.backends.rabbitmq.transport.connector import Connector
 from mqdelay.backends.rabbitmq.transport.reader import Reader, Received
@@ -31,7 +33,7 @@ async def scan_queue(
     channel = await connector.channel()
     scan = _ExactScan(channel, queue, connector.timeout, hides) if exact else _Scan(channel, queue)
     try:
-        while page := await scan.next_page():
+        while page := await scan.take_page():
             yield page
     finally:
         await scan.close()
@@ -44,7 +46,25 @@ class _Scan:
         self._left: int | None = None
         self._page: list[Received] = []
         self._page_ends: list[int] = []
+        self._taken_up_to = 0
         self._arrived = asyncio.Event()
+        self._ahead: asyncio.Task[list[Received]] | None = None
+
+    async def take_page(self) -> list[Received]:
+        """While the caller settles all that it gets, the broker reads one page ahead of it."""
+        is_emptying = bool(self._page_ends) and next(iter(self._reader.unsettled), inf) > self._taken_up_to
+        page = await self._finish_reading() if self._ahead else await self.next_page()
+        if page:
+            self._taken_up_to = page[-1].tag
+            self._ahead = asyncio.create_task(self.next_page()) if is_emptying else None
+        return page
+
+    async def _finish_reading(self) -> list[Received]:
+        assert self._ahead
+        try:  # Shielded, since a read that stopped halfway would leave a consumer running.
+            return await asyncio.shield(self._ahead)
+        finally:
+            self._ahead = None if self._ahead.done() else self._ahead
 
     async def next_page(self) -> list[Received]:
         self._page = []
@@ -64,7 +84,10 @@ class _Scan:
         return self._page
 
     async def close(self) -> None:
-        await self._reader.close()
+        try:
+            await cancel_and_wait(self._ahead)
+        finally:
+            await self._reader.close()
 
     async def _total(self) -> int:
         return await self._depth()
@@ -85,6 +108,8 @@ class _ExactScan(_Scan):
 
     async def close(self) -> None:
         try:
+            if self._ahead:
+                await self._finish_reading()
             await self._put_back_in_order()
         finally:
             await super().close()
