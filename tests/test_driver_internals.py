@@ -117,6 +117,12 @@ async def test_a_redis_connection_shows_its_socket(site):
         await connection.disconnect()
 
 
+async def test_a_grpclib_channel_builds_its_protocol_where_ours_overrides_that():
+    with closing(GrpcChannel("127.0.0.1", 1)) as channel:
+        protocol = channel._protocol_factory()
+        assert (protocol.config, protocol.h2_config) == (channel._config, channel._h2_config)
+
+
 async def test_a_grpclib_connection_shows_its_transport_and_whether_it_is_lost(listener):
     port, accepted = listener
     with closing(GrpcChannel("127.0.0.1", port)) as channel:

@@ -10,6 +10,7 @@ from mqdelay._contract.ledger import MAX_KEYED_DELAY_MS
 from mqdelay._model.durations import to_ms
 from mqdelay._model.envelope import Envelope, Inbox
 from mqdelay._model.errors import ConfigurationError, Unsupported
+from mqdelay._runtime.lanes import for_each
 from mqdelay.backends.ledger_keys import LedgerKeys
 from mqdelay.backends.rocketmq.admin import RocketAdmin
 from mqdelay.backends.rocketmq.proxy import Proxy
@@ -95,13 +96,16 @@ class RocketBackend:
         await self._proxy.connect()
         names = map(self._topology.topic, topics)
         missing = [f"topic {name}" for name in names if not await self._proxy.brokers_of(name)]
-        for inbox in inboxes:
+
+        async def join(inbox: Inbox) -> None:
             reader = self._new_reader(inbox, self._lease_seconds)
             try:
                 await reader.join()
             except NotSetUp as error:
                 missing.append(error.what)
             await reader.close(self._proxy.timeout)
+
+        await for_each(inboxes, join)
         if missing:
             raise NotSetUp(missing[0], self._topology.advice(inboxes, topics))
 

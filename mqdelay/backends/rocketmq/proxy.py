@@ -11,7 +11,6 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
-from grpclib.client import Channel
 from grpclib.const import Cardinality, Status
 from grpclib.exceptions import GRPCError
 from grpclib.protocol import H2Protocol
@@ -21,6 +20,7 @@ from mqdelay._contract.backend import Settings
 from mqdelay._model.errors import ConfigurationError, Unavailable
 from mqdelay._runtime.backoff import Backoff
 from mqdelay._runtime.deadlines import deadline
+from mqdelay.backends.rocketmq.channel import CoalescingChannel
 from mqdelay.backends.rocketmq.protocol import (
     DOMAIN_NAME,
     PRODUCER,
@@ -94,7 +94,8 @@ class Proxy:
 
     async def connect(self) -> None:
         """Make sure of the connection, the credentials and the server's time."""
-        await self._open_connection()
+        if not self._is_ready:
+            await self._open_connection()
         if self.clock.stale:
             async with self._reading_clock:
                 if self.clock.stale:
@@ -177,7 +178,7 @@ class Proxy:
         await asyncio.sleep(0)  # A transport closes its socket on the loop's next turn.
 
     @cached_property
-    def _channel(self) -> Channel:
+    def _channel(self) -> CoalescingChannel:
         context = None
         if self._tls:
             try:
@@ -185,14 +186,22 @@ class Proxy:
             except OSError as error:
                 raise ConfigurationError(f"?cafile= cannot be read: {error}") from None
             context.set_alpn_protocols(["h2"])
-        return Channel(self._host, self._port, ssl=context)
+        return CoalescingChannel(self._host, self._port, ssl=context)
+
+    @property
+    def _is_connected(self) -> bool:
+        return self._connection is not None and not self._connection.handler.connection_lost  # type: ignore[attr-defined]
+
+    @property
+    def _is_ready(self) -> bool:
+        return self._is_connected and not (self._closed or self._connecting.locked())
 
     async def _open_connection(self) -> None:
         if self._closed:
             raise Unavailable("the client was closed")
         try:
             async with self._connecting:
-                if not self._connection or self._connection.handler.connection_lost:  # type: ignore[attr-defined]
+                if not self._is_connected:
                     self._secret_key = await self._address.current_password()
                 self._connection = await self._channel.__connect__()
         except ssl.SSLCertVerificationError as error:
@@ -239,8 +248,9 @@ class Proxy:
         request_type, reply_type = types_of(method)
         started = time.monotonic()
         try:
-            async with asyncio.timeout(timeout):
-                await self._open_connection()
+            if not self._is_ready:
+                async with asyncio.timeout(timeout):
+                    await self._open_connection()
             async with self._channel.request(
                 f"/{SERVICE}/{method}",
                 Cardinality.STREAM_STREAM,  # On the wire, this fits every method.
