@@ -144,8 +144,8 @@ OPERATION_WORKLOADS = {
     "dead-letters": dead_letters,
     "many-topics": many_topics,
     "bridge": bridge,
-    "rocketmq-burst": partial(burst, count=5000),
-    "rocketmq-burst-x10": partial(burst, count=50_000),
+    "rocketmq-burst": partial(burst, count=4000),
+    "rocketmq-burst-x10": partial(burst, count=40_000),
 }
 
 _TENFOLD = "With ten times as many"

@@ -87,7 +87,7 @@ _TABLES = {
 _VARIANTS = {
     "burst-x10": ("Burst of 100,000", "burst", 10),
     "steady-x10": ("Steady at 2,000/s", "steady", 10),
-    "rocketmq-burst-x10": ("Burst of 50,000", "rocketmq-burst", 10),
+    "rocketmq-burst-x10": ("Burst of 40,000", "rocketmq-burst", 10),
     "burst-two-workers": ("Burst, two workers", "burst", 1),
     "burst-keyed": ("Burst, with keys", "burst", 1),
 }

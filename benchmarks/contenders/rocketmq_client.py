@@ -42,6 +42,7 @@ async def sender():
 
 def work():
     def poll():
+        asyncio.set_event_loop(asyncio.new_event_loop())  # `ack_async` makes a future on its thread's loop.
         while True:
             for message in consumer.receive(BATCH, LEASE_SECONDS) or ():
                 record(json.loads(message.body))
