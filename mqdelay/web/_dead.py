@@ -52,14 +52,17 @@ async def show_letter(request: Request) -> Response:
 
     reading = await site.readings.get(choice, read, _UNCHANGED_SECONDS, version=await _counts(site))
     letter = next(iter(reading.value), None)
-    return render(request, "letter", 200 if letter else 404, letter=letter, choice=choice)
+    status = 200 if letter else 404
+    return render(request, "letter", status, letter=letter, choice=choice, taken_at=reading.taken_at)
 
 
 async def confirm_drop(request: Request) -> Response:
     site, choice = site_to_change(request), _bounded_choice(request)
-    failures = by_error((await _read_previews(site, choice)).value, choice)
+    reading = await _read_previews(site, choice)
+    failures = by_error(reading.value, choice)
     letters = failures[0].letters[: choice.count] if failures else []
-    return render(request, "drop", letters=letters, choice=replace(choice, count=len(letters)), refresh=0)
+    choice = replace(choice, count=len(letters))
+    return render(request, "drop", letters=letters, choice=choice, taken_at=reading.taken_at, refresh=0)
 
 
 async def replay(request: Request) -> Response:
@@ -84,8 +87,8 @@ async def _start(request: Request, kind: str) -> Response:
             site.readings.forget()
 
     # A form that is sent twice names the same job.
-    id = digest(f"{kind} {choice}")
-    if id not in site.jobs or site.jobs[id].error or not choice.until_ms:
+    id = digest(f"{kind} {choice} {request.state.form.get('seen')}")
+    if id not in site.jobs or site.jobs[id].error:
         await site.jobs.start(id, kind, choice.count or 0, work)
     return redirect("dead", job=id)
 

@@ -79,6 +79,18 @@ async def test_a_letter_whose_key_was_cancelled_is_not_replayed(mq, visit):
     assert await bodies(mq) == [1]
 
 
+@pytest.mark.targets("rabbitmq-4.3")
+async def test_letters_that_look_alike_go_one_at_a_time(site, mq, new_app):
+    for _ in range(2):
+        await bury(site, mq, 1)
+    visitor = Visitor(new_app(allow_changes=True))
+    for left in (1, 0):
+        question = await (await visitor.open("dead")).follow("Drop…")
+        for _ in range(2):
+            await finished(visitor.open, await question.press("Drop 1 dead letter"), "Dropped 1")
+        assert len(await dead_letters(mq)) == left
+
+
 @in_memory
 async def test_long_lists_come_in_pages(mq, visit):
     await kill(mq, range(30))

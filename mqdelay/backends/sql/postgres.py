@@ -21,7 +21,7 @@ from mqdelay.backends.sql.key_records import SqlKeyRecords
 from mqdelay.backends.sql.postgres_connection import Connection, connect
 from mqdelay.backends.sql.store import SqlStore
 
-_SAMPLE_PAGES = 500
+_SAMPLE_PAGES = 350
 _RISKS: dict[str, tuple[Literal["warning", "fault"], str]] = {
     "fsync": ("fault", "a crash of the machine can lose or corrupt messages"),
     "full_page_writes": ("warning", "a crash of the machine can corrupt messages"),
