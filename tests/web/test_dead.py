@@ -13,7 +13,7 @@ from tests.operations.helpers import add_user, bury, command, kill, ladders
 from tests.support import Recorder, dead_letters, eventually, wait_for_dead
 from tests.web.helpers import Visitor
 
-pytestmark = pytest.mark.targets("memory", "sqlite", "postgres", "redis", "rabbitmq-4.3")
+on_each_kind = pytest.mark.targets("memory", "sqlite", "postgres", "redis", "rabbitmq-4.3")
 in_memory = pytest.mark.targets("memory")
 
 
@@ -32,6 +32,7 @@ async def finished(visit_again, page, words):
     await eventually(says_so)
 
 
+@on_each_kind
 async def test_replay_and_drop_by_error(site, mq, new_app):
     await kill(mq, [1, 2, 3, 4, 5], act=odd_or_even)
     visitor = Visitor(new_app(allow_changes=True))

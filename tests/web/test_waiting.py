@@ -12,7 +12,7 @@ from tests.operations.helpers import kill
 from tests.support import declare, eventually
 from tests.web.helpers import Visitor
 
-pytestmark = pytest.mark.targets("memory", "sqlite", "postgres", "redis", "rabbitmq-4.3")
+on_each_kind = pytest.mark.targets("memory", "sqlite", "postgres", "redis", "rabbitmq-4.3")
 in_memory = pytest.mark.targets("memory")
 on_rabbitmq = pytest.mark.targets("rabbitmq-4.3")
 
@@ -27,6 +27,7 @@ async def test_empty_pages_say_what_to_do(visit):
     assert "No dead letters" in (await visit("dead")).text
 
 
+@on_each_kind
 async def test_the_overview_counts(mq, visit, target):
     await kill(mq, [1, 2])
     await mq.publish("order", 0)
@@ -55,6 +56,7 @@ async def test_the_doctor_runs_on_request_even_when_read_only(new_app):
     await eventually(shows_findings)
 
 
+@on_each_kind
 async def test_pages_show_each_message_once_soonest_first(mq, visit):
     at = datetime.now(UTC) + timedelta(hours=1)
     topics = ["order", "other"]
@@ -70,6 +72,7 @@ async def test_pages_show_each_message_once_soonest_first(mq, visit):
     assert "Later" not in dict(pages[-1].links)
 
 
+@on_each_kind
 async def test_find_postpone_and_cancel(mq, visit):
     key = "a/b?c#d%20+é &"
     receipt = await mq.publish("order", {"total": 1.10}, delay="30m", key=key)
