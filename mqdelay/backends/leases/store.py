@@ -200,8 +200,9 @@ def topic_key(topic: str, key: str) -> str:
 def soonest(messages: Iterable[NewMessage]) -> dict[str, int]:
     """The shortest wait of each topic."""
     waits: dict[str, int] = {}
-    for message in messages:
-        waits[message.topic] = min(message.wait_ms, waits.get(message.topic, message.wait_ms))
+    for topic, _, wait_ms, _ in messages:
+        if topic not in waits or wait_ms < waits[topic]:
+            waits[topic] = wait_ms
     return waits
 
 

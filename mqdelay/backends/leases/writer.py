@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from mqdelay._contract.backend import Settings
 from mqdelay._contract.schedule import Waiting
@@ -26,7 +26,8 @@ _SMALLEST_HALF = 16
 _SILENCE = "the server did not answer"
 
 
-class _Write(NamedTuple):
+@dataclass(slots=True)
+class _Write:
     ticket: Ticket
     topic: str
     key: str | None
@@ -43,7 +44,8 @@ class Writer:
         self._trouble = _SILENCE
         self._deadlines = Deadlines(settings.timeout, lambda: self._trouble)
         self._queue: deque[_Write] = deque()
-        self._just_sent = 0
+        self._just_stored = 0
+        """The size of the last batch, if it was stored and the next follows it at once."""
         self._loop = BackgroundLoop("writer", self._step, done=lambda: not self._anything_waits())
 
     def publish(self, envelope: Envelope) -> asyncio.Future[None]:
@@ -75,7 +77,8 @@ class Writer:
 
     async def _step(self) -> None:
         try:
-            await self._store.connect()
+            if not self._just_stored:
+                await self._store.connect()
         except ConfigurationError as error:
             for write in self._take_batch():
                 write.ticket.fail_for_set_up(error)
@@ -84,8 +87,7 @@ class Writer:
             raise
         else:
             self._trouble = _SILENCE
-            await self._send(batch := self._take_batch())
-            self._just_sent = len(batch) if self._queue else 0
+            await self._send(self._take_batch())
 
     def _anything_waits(self) -> bool:
         while self._queue and self._queue[0].ticket.future.done():
@@ -99,7 +101,7 @@ class Writer:
         """
         if self._store.waits_for_disk:
             return BATCH_SIZE
-        return max(_SMALLEST_HALF, (self._just_sent + len(self._queue) + 1) // 2)
+        return max(_SMALLEST_HALF, (self._just_stored + len(self._queue) + 1) // 2)
 
     def _take_batch(self) -> list[_Write]:
         batch: list[_Write] = []
@@ -120,6 +122,7 @@ class Writer:
         return batch
 
     async def _send(self, batch: list[_Write]) -> None:
+        self._just_stored = 0
         if not (batch := [write for write in batch if not write.ticket.future.done()]):
             return
         offers = [write for write in batch if write.found is not None]
@@ -155,6 +158,7 @@ class Writer:
                     write.found.append(record)
             for write in batch:
                 write.ticket.succeed()
+            self._just_stored = len(batch) if self._anything_waits() else 0
 
     def _prepare(self, envelope: Envelope) -> NewMessage:
         key = None if envelope.key is None else topic_key(envelope.topic, envelope.key)
