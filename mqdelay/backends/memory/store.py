@@ -107,11 +107,13 @@ class Store:
         self.delete(copy)
 
     def delete(self, copy: Copy) -> None:
-        self.held.discard(copy)
-        self._unqueue(copy)
         topic, key = copy.envelope.topic, copy.envelope.key
-        if copy.group is not None:
-            self.dead.get(Inbox(copy.group, topic), {}).pop(copy, None)
+        if copy in self.held:  # And so nowhere else.
+            self.held.remove(copy)
+        else:
+            self._unqueue(copy)
+            if copy.group is not None:
+                self.dead.get(Inbox(copy.group, topic), {}).pop(copy, None)
         if key is not None and (copies := self._by_key.get((topic, key))):
             copies.discard(copy)
             if self._latest.get((topic, key)) is copy:

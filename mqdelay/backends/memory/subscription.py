@@ -8,6 +8,8 @@ from mqdelay.backends.memory.store import Copy, Store
 
 
 class MemoryDelivery:
+    __slots__ = ("_clock", "_settled", "_store", "copy", "envelope", "fingerprint", "held", "interruptions")
+
     def __init__(self, copy: Copy, store: Store, clock: Clock, settled: Callable[[Copy], None]) -> None:
         self.copy = self.fingerprint = copy
         self.envelope = copy.envelope
