@@ -60,7 +60,7 @@ def many_topics(stage: Stage) -> dict:
         stage.workers.append(worker := stage.new_producer())
         _expect("the release", lambda w=worker: _own(w, "where")[0].startswith(str(stage.folder)), is_release)
         starts.append(_own(worker, "start", topics=topics)[1])
-    time.sleep(1)
+    time.sleep(7)  # A worker's first two sweeps belong to its start.
     idle_percent = _server_percent(stage, IDLE_SECONDS)
     stage.producer = stage.workers[0]
     stage.publish_and_wait(stage.numbers(topics), "after", delay_ms=0)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, TypeAlias, TypeVar
@@ -93,25 +93,26 @@ _Event = TypeVar("_Event", Publication, Run)
 def observed(
     observers: Iterable[Callable[[_Event], AbstractContextManager[object]]], event: _Event
 ) -> Iterator[None]:
-    def leave(block: AbstractContextManager[object]) -> None:
-        with _logging_failure(event):
-            block.__exit__(None, None, None)
-
-    with ExitStack() as stack:
+    entered = []
+    try:
         for observe in observers:
-            with _logging_failure(event):
+            try:
                 block = observe(event)
                 block.__enter__()
-                stack.callback(leave, block)
+                entered.append(block)
+            except Exception:
+                _log_failure(event)
         yield
+    finally:
+        for block in reversed(entered):
+            try:
+                block.__exit__(None, None, None)
+            except Exception:
+                _log_failure(event)
 
 
-@contextmanager
-def _logging_failure(event: Publication | Run) -> Iterator[None]:
-    try:
-        yield
-    except Exception:
-        fields: dict[str, object] = {"topic": event.topic, "message_id": event.id}
-        if isinstance(event, Run):
-            fields |= {"group": event.group, "attempt": event.attempt}
-        _log.exception("A hook failed; the message is not affected", extra=fields)
+def _log_failure(event: Publication | Run) -> None:
+    fields: dict[str, object] = {"topic": event.topic, "message_id": event.id}
+    if isinstance(event, Run):
+        fields |= {"group": event.group, "attempt": event.attempt}
+    _log.exception("A hook failed; the message is not affected", extra=fields)

@@ -41,9 +41,9 @@ class ReadAhead:
         fitting = _fitting(self._quick_bytes // self._quick_runs)
         return self._set(max(self._room_for_early, min(most, fitting)))
 
-    def note_early(self, early: int, last_size: int) -> bool:
+    def note_early(self, early: int, mean_size: int) -> bool:
         """The consumer is full, and `early` of its messages are not due yet."""
-        room = min(2 * early, _MOST_EARLY_MESSAGES, _MOST_BYTES // max(last_size, 1))
+        room = min(2 * early, _MOST_EARLY_MESSAGES, _fitting(mean_size))
         if room <= self.count:
             return False
         self._room_for_early = room

@@ -84,7 +84,6 @@ class Consumer:
                         await self._subscription.stop()
             for job in self.adopt(self._quarantine.withdraw(self)):
                 self.put_back(job)
-            self._early.release_all()
             self._put_back_waiting()
             await self._wait_for_tasks(grace_ends)
         finally:
@@ -113,7 +112,7 @@ class Consumer:
             self.put_back(job)
             return
         if self._early.hold(job):
-            self._make_room_for_early(job)
+            self._fit_early(len(job.delivery.envelope.body))
             return
         if not self._waiting and self._may_start(job):
             self._start(job)
@@ -149,11 +148,13 @@ class Consumer:
         elif self.adopt([job]):
             self.enqueue(job)
 
-    def _make_room_for_early(self, job: Job) -> None:
-        """Messages that are not due yet must not keep out those that are."""
-        early = len(self._early.timers)
-        is_full = early + len(self._running) >= self._handler.concurrency + self._read_ahead.count
-        if is_full and self._read_ahead.note_early(early, len(job.delivery.envelope.body)):
+    def _fit_early(self, last_size: int) -> None:
+        """Messages that are not due yet must neither keep a free slot empty nor fill the memory."""
+        early, free_slots = len(self._early.timers), self._handler.concurrency - len(self._running)
+        if self._read_ahead.note_waiting(self._early.body_bytes + self._waiting_bytes, last_size):
+            self._resize()
+        is_crowded = free_slots and early >= free_slots + self._read_ahead.count
+        if is_crowded and self._read_ahead.note_early(early, self._early.body_bytes // early):
             self._resize()
 
     def _may_start(self, job: Job) -> bool:
@@ -243,8 +244,8 @@ class Consumer:
             self._subscription.resize(self._handler.concurrency + self._read_ahead.count)
 
     def _put_back_waiting(self) -> None:
-        while self._waiting:
-            job = self._take_waiting()
+        waiting = [self._take_waiting() for _ in range(len(self._waiting))]
+        for job in [*waiting, *self._early.take_all()]:
             self.put_back(job)
             self._quarantine.forget(job)
 

@@ -69,6 +69,7 @@ class Quarantine:
         self._members.discard(member)
         if not self._members:
             await self._sorting.stop()
+            self._admitted.clear()  # Any that were about to start would shut out the next worker's.
             self._resume()
 
     def receive(self, member: Member, job: Job) -> None:

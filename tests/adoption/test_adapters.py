@@ -179,7 +179,11 @@ async def pipelining(site, theirs):
 
 
 @once
-@pytest.mark.parametrize("flaw", [{"user_id": "someone"}, {"headers": {"CC": "not a list"}}], ids=str)
+@pytest.mark.parametrize(
+    "flaw",
+    [{"user_id": "someone"}, {"headers": {"CC": "not a list"}}, {"reply_to": "amq.rabbitmq.reply-to"}],
+    ids=str,
+)
 async def test_a_refusal_among_messages_with_one_id_reaches_its_caller_and_repeats_none(
     theirs, pipelining, flaw
 ):

@@ -5,10 +5,11 @@ import random
 import time
 from datetime import UTC, datetime
 
+import aio_pika
 import pytest
 
 from mqdelay import Client, ConfigurationError, Outgoing, Retry
-from tests.rabbitmq.support import depth, wait_for_depth
+from tests.rabbitmq.support import depth, outsider, wait_for_depth
 from tests.support import Recorder, declare, eventually
 
 on_rabbitmq = pytest.mark.targets("rabbitmq-4.3")
@@ -92,6 +93,39 @@ async def test_a_worker_that_stops_gives_back_what_it_holds(site):
     second = await site.record()
     assert (first.bodies, await second.wait_for(1)) == (["now"], ["early"])
     assert second.messages[0].attempt == 1 and second.messages[0].due_at <= datetime.now(UTC)
+
+
+@on_rabbitmq
+async def test_a_busy_worker_gives_back_what_it_took_ahead(site):
+    clock, gate = StoppedClock(), asyncio.Event()
+    mq = await site.client(ahead(site, "1s"), clock=clock)
+    busy = Recorder(act=lambda _: gate.wait(), concurrency=1)
+    await site.run(busy.worker, clock=clock)
+    await mq.publish_many(Outgoing("order", n, delay="900ms") for n in range(50))
+    await mq.publish_many([Outgoing("order", "stuck"), Outgoing("order", "kept waiting")])
+    await busy.wait_for(1)
+
+    free = await site.record()
+    assert len(await free.wait_for(50)) >= 50 and busy.bodies == ["stuck"]
+    gate.set()
+
+
+@on_rabbitmq
+async def test_a_message_that_may_kill_its_worker_is_not_released_ahead(site):
+    await declare(await site.client())
+    async with outsider(site) as channel:
+        topics = await channel.get_exchange("mqdelay.topics")
+        for _ in range(2):  # Only one prime suspect runs at a time, and the other takes a turn of a second.
+            await topics.publish(aio_pika.Message(b"1", headers={"mqdelay-interruptions": 5}), "order")
+
+    gate = asyncio.Event()
+    await site.record(act=lambda _: gate.wait(), url=ahead(site, "1s"))
+
+    async def has_waited_in_a_rung():
+        return await depth(site, "mqdelay.wait.1s") is not None
+
+    await eventually(has_waited_in_a_rung)
+    gate.set()
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """A worker with enough topics to declare, subscribe to and sweep several at once."""
 
+import asyncio
+
 import pytest
 
 from mqdelay import ConfigurationError, Outgoing
@@ -14,10 +16,12 @@ TOPICS = [f"t{n}" for n in range(12)]
 @pytest.mark.targets(*LADDERS)
 async def test_each_topic_gets_what_was_parked_and_what_lost_its_binding(site, mq, monkeypatch):
     monkeypatch.setattr(sweeper, "_LOOK_EVERY_SECONDS", 0.3)
+    monkeypatch.setattr(sweeper, "_QUEUES_IN_A_LOOK", 4)
     await mq.publish_many(Outgoing(topic, topic) for topic in TOPICS)
     seen = await site.record("a", TOPICS)
     assert sorted(await seen.wait_for(12)) == sorted(TOPICS)
 
+    await asyncio.sleep(1.5)  # The first looks take in every queue, and later ones go by turns.
     async with outsider(site) as channel:
         await (await channel.get_queue("mqdelay.ready.a:t7")).unbind("mqdelay.topics", "t7")
     await mq.publish("t7", "unclaimed")

@@ -52,7 +52,8 @@ class ChannelSharing:
 
 
 def _kind_of(exchange: str, amqp_message: AmqpMessage) -> tuple[object, ...]:
-    """What the broker checks, besides the size: access to the exchange, the user, and that CC is a list."""
+    """What the broker checks, besides the size: the exchange, the user, a direct reply-to, and CC's type."""
     properties = amqp_message.properties
     headers = properties.headers or {}
-    return exchange, properties.user_id, "CC" in headers and type(headers["CC"])
+    is_direct_reply = properties.reply_to == "amq.rabbitmq.reply-to"
+    return exchange, properties.user_id, is_direct_reply, "CC" in headers and type(headers["CC"])

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Iterator
 from contextlib import aclosing, suppress
@@ -27,6 +28,9 @@ _log = logging.getLogger("mqdelay")
 _LOOK_EVERY_SECONDS = 5.0
 _REDECLARE_EVERY_SECONDS = 60.0
 _QUIET_SECONDS = 0.02
+_QUEUES_IN_A_LOOK, _MOST_TURNS = 25, 12
+# The second finds what was on its way to an unclaimed queue as the topic was bound.
+_FULL_LOOKS = 2
 # Opening a channel costs the broker as much as counting five queues.
 _CHANNELS = 8
 _BINDINGS_ON_A_CHANNEL = 64
@@ -48,6 +52,7 @@ class Sweeper:
         self._pause = _LOOK_EVERY_SECONDS
         self._redeclared_at = time.monotonic()
         self._found_missing = False
+        self._looks = self._full_looks_left = 0
         self._outage = Outage("Cannot look after parked messages")
         self._loop = BackgroundLoop("sweeper", self._pause_and_sweep)
 
@@ -61,6 +66,7 @@ class Sweeper:
 
     def watch(self, reader: QueueSubscription, inbox: Inbox) -> None:
         self._watched[reader] = inbox
+        self._full_looks_left = _FULL_LOOKS
         self.start()
         self._woken.set()
 
@@ -84,6 +90,7 @@ class Sweeper:
             if self._found_missing:
                 await self._redeclare_own()
                 self._found_missing, self._redeclared_at = False, started
+                self._full_looks_left = _FULL_LOOKS
             elif started - self._redeclared_at > _REDECLARE_EVERY_SECONDS:
                 await self._redeclare_unnoticed()
                 self._redeclared_at = started
@@ -102,18 +109,38 @@ class Sweeper:
         await self._connector.declare([self._topology.core])
         await self._empty(self._topology.parked)
         occupied: list[str] = []
+        refusals: list[BrokerRefusal] = []
 
         async def count(queues: Iterator[str]) -> None:
             channel = await self._connector.channel()
             try:
-                occupied.extend([queue for queue in queues if (await channel.count_once(queue)).ready])
+                for queue in queues:
+                    try:
+                        if (await channel.count_once(queue)).ready:
+                            occupied.append(queue)
+                    except BrokerRefusal as refusal:  # One missing queue must not hide the others.
+                        refusals.append(refusal)
+                        channel = await self._connector.channel()
             finally:
                 channel.close()
 
-        unclaimed = {self._topology.unclaimed(inbox.topic).name for inbox in self._inboxes()}
-        await in_lanes(unclaimed, count, _CHANNELS)
+        await in_lanes(self._unclaimed_to_count(), count, _CHANNELS)
         for queue in occupied:
             await self._empty(queue)
+        if occupied:
+            self._full_looks_left = _FULL_LOOKS
+        if refusals:
+            raise refusals[0]
+
+    def _unclaimed_to_count(self) -> list[str]:
+        """A bound topic's queue stays empty, so once all is quiet, hundreds of them take turns."""
+        queues = sorted({self._topology.unclaimed(inbox.topic).name for inbox in self._inboxes()})
+        if self._full_looks_left:
+            self._full_looks_left -= 1
+            return queues
+        self._looks += 1
+        turns = min(math.ceil(len(queues) / _QUEUES_IN_A_LOOK), _MOST_TURNS) or 1
+        return queues[self._looks % turns :: turns]
 
     async def _empty(self, queue: str) -> None:
         count = 0
