@@ -1,6 +1,7 @@
 """Dead letters: listing, replaying and dropping."""
 
 from dataclasses import replace
+from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -15,8 +16,7 @@ from mqdelay.web._site import Site, site_of, site_to_change
 
 _MOST_READ = 50_000
 _PAGE_SIZE = 25
-# A broker has to hand its dead letters over to show them. So they are read again only this often, unless
-# their counts change.
+# Reading them all is costly, so an answer lasts this long unless their counts change.
 _UNCHANGED_SECONDS = 30
 
 
@@ -40,6 +40,7 @@ async def show_errors(request: Request) -> Response:
         note=stats.note,
         finished=finished,
         taken_at=reading.taken_at,
+        **await _refresh_of(site, has_letters=bool(reading.value)),
     )
 
 
@@ -52,8 +53,10 @@ async def show_letter(request: Request) -> Response:
 
     reading = await site.readings.get(choice, read, _UNCHANGED_SECONDS, version=await _counts(site))
     letter = next(iter(reading.value), None)
-    status = 200 if letter else 404
-    return render(request, "letter", status, letter=letter, choice=choice, taken_at=reading.taken_at)
+    status, refresh = 200 if letter else 404, await _refresh_of(site, has_letters=True)
+    return render(
+        request, "letter", status, letter=letter, choice=choice, taken_at=reading.taken_at, **refresh
+    )
 
 
 async def confirm_drop(request: Request) -> Response:
@@ -97,6 +100,12 @@ def _bounded_choice(request: Request) -> Choice:
     if not (choice := Choice.read(request.query_params)).is_bounded:
         raise InvalidArgument("this link is incomplete: choose the dead letters again from their list")
     return choice
+
+
+async def _refresh_of(site: Site, *, has_letters: bool) -> dict[str, Any]:
+    """A broker may count each reading as a delivery, so a page that is left open must not keep reading."""
+    is_broker = (await site.stats()).value.waiting_by_time_left is None
+    return {"refresh": 0, "needs_reload": True} if is_broker and has_letters else {}
 
 
 async def _counts(site: Site) -> tuple[int | None, ...]:

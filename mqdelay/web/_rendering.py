@@ -35,6 +35,7 @@ def render(request: Request, template: str, status: int = 200, **values: Any) ->
         "page": request.url.path.rpartition("/")[2],
         "refresh": 1 if site.jobs.running else REFRESH_SECONDS,
         "taken_at": None,
+        "needs_reload": False,
     }
     return HTMLResponse(_templates.get_template(f"{template}.html").render(usual | values), status)
 

@@ -9,8 +9,10 @@ from mqdelay import Outgoing, Reject, Unavailable
 from mqdelay._client.client import session_of
 from mqdelay._model.envelope import Inbox
 from mqdelay.admin import Admin
+from mqdelay.backends.rabbitmq.inspection.probe import Probe
 from tests.operations.helpers import add_user, bury, command, kill, ladders
 from tests.support import Recorder, dead_letters, eventually, wait_for_dead
+from tests.targets import with_options
 from tests.web.helpers import Visitor
 
 on_each_kind = pytest.mark.targets("memory", "sqlite", "postgres", "redis", "rabbitmq-4.3")
@@ -164,7 +166,36 @@ async def test_letters_that_a_reader_holds_are_not_taken_for_gone(site, server, 
         with pytest.raises(Unavailable, match="another command or page"):
             await admin.dead_letters()
         assert [group.dead for group in (await admin.stats()).groups] == [None]
+        with_no_api = Admin(await site.client(with_options(site.url, management="off")))
+        assert [group.dead for group in (await with_no_api.stats("a", "order")).groups] == [None]
     finally:
         await pages.aclose()
     assert [group.dead for group in (await admin.stats()).groups] == [3]
     assert len(await dead_letters(await site.client(add_user(server, site, configure="^$")))) == 3
+
+
+@pytest.mark.targets("rabbitmq-4.3")
+async def test_a_reader_that_stops_as_it_takes_its_turn_shuts_nobody_out(site, url, mq, monkeypatch):
+    await bury(site, mq, 3)
+    call = Probe.call
+
+    async def stop_at_consuming(probe, method, *arguments, **options):
+        if method == "basic_consume":
+            raise asyncio.CancelledError
+        return await call(probe, method, *arguments, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(asyncio.CancelledError):
+        patch.setattr(Probe, "call", stop_at_consuming)
+        await Admin(mq).dead_letters("a", "order")
+    assert len(await Admin(await site.client(url)).dead_letters()) == 3
+
+
+@pytest.mark.targets("memory", "rabbitmq-4.3")
+async def test_an_open_page_does_not_keep_taking_a_brokers_letters(site, target, mq, visit):
+    await kill(mq, [1])
+    listed = await visit("dead")
+    letter = await visit(next(url for _, url in listed.links if "/letter?" in url))
+    for page in (listed, letter):
+        assert (
+            ('data-refresh="0"' in page.html) == ("read them again" in page.text) == (target.name != "memory")
+        )

@@ -108,13 +108,14 @@ async def count_namespace(
         listed, hiding, note = None, {}, None if named else cannot_list_advice(reason)
 
     async def look(queue: str) -> QueueState:
+        may_be_read = queue in locks and (listed is None or locks[queue] in listed)
+        if may_be_read and not await reader_finishes(probe, locks[queue]):
+            return UNCOUNTED
         if listed is None:
             return await probe.queue(queue)
         if queue not in listed:  # The broker logs an error for each name that it does not have.
             return MISSING
         if is_down(listed[queue]):
-            return UNCOUNTED
-        if locks.get(queue) in listed and not await reader_finishes(probe, locks[queue]):
             return UNCOUNTED
         seen = await probe.queue(queue, trust_zero=True)
         return seen._replace(ready=None) if queue in hiding else seen

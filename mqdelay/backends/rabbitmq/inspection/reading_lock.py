@@ -15,6 +15,8 @@ from mqdelay.backends.rabbitmq.transport.connector import Connector
 _RESOURCE_LOCKED = 405
 _LONGEST_PAUSE_SECONDS = 0.25
 _COUNT_WITHIN_SECONDS = 1.0
+# Without an expiry, the queue of a reader that stopped before it consumed would last as long as its client.
+_ARGUMENTS = {"x-queue-type": "classic", "x-expires": 2000}
 
 
 def lock_name(topology: Topology, inbox: Inbox) -> str:
@@ -40,18 +42,25 @@ async def reading_lock(connector: Connector, topology: Topology, inbox: Inbox) -
 async def reader_finishes(probe: Probe, lock: str) -> bool:
     """Wait a moment for a lock's release, since the letters that a reader holds are not counted."""
     backoff, deadline = Backoff(_LONGEST_PAUSE_SECONDS), time.monotonic() + _COUNT_WITHIN_SECONDS
-    while await probe.has_queue(lock) is not False:
+    while await _is_held(probe, lock):
         if time.monotonic() > deadline:
             return False
         await backoff.pause()
     return True
 
 
+async def _is_held(probe: Probe, name: str) -> bool:
+    try:
+        await probe.call("queue_declare", name, passive=True)
+    except BrokerRefusal as refusal:
+        return refusal.code == _RESOURCE_LOCKED
+    return True
+
+
 async def _try_lock(probe: Probe, name: str) -> bool:
     """False if another reader has it. A user who may not configure the queue goes ahead without it."""
-    classic = {"x-queue-type": "classic"}
     try:
-        await probe.call("queue_declare", name, exclusive=True, auto_delete=True, arguments=classic)
+        await probe.call("queue_declare", name, exclusive=True, auto_delete=True, arguments=_ARGUMENTS)
         # The queue keeps out other connections, and the consumer keeps out this one's other channels.
         await probe.call("basic_consume", name, lambda *_: None, exclusive=True)
     except BrokerRefusal as refusal:
