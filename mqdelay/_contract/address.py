@@ -114,6 +114,8 @@ class Address:
 
     def take_duration_ms(self, name: str, default: str) -> int:
         value = self.take(name)
+        if value and value.startswith("-"):
+            raise ConfigurationError(f"?{name}= cannot be negative")
         try:
             return to_ms(default if value is None else value)
         except InvalidArgument as error:

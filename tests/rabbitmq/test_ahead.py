@@ -136,6 +136,7 @@ async def test_a_message_that_may_kill_its_worker_is_not_released_ahead(site):
         ("amqp://localhost?ahead=100", "takes a duration"),
         ("amqp://localhost?ahead=2s", "up to 1s"),
         ("amqp://localhost?ahead=15ms", "multiple of 10ms"),
+        ("amqp://localhost?ahead=-10ms", "ahead= cannot be negative"),
         ("memory://?ahead=100ms", "no option 'ahead'"),
     ],
 )
