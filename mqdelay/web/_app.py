@@ -45,9 +45,9 @@ class WebApp:
     addresses always work. Other names are refused, since a hostile site can point its own at your server.
 
     **There is no login unless you give one**, and a mounted app skips FastAPI's dependencies and Django's
-    middleware. `authorize` is an async function that gets each Starlette `Request`. It returns True to let
-    it in, False to refuse it, or a response, such as a redirect to your login. With `password`, the browser
-    asks for that, with any user name. It is sent unencrypted unless you serve over TLS.
+    middleware. `authorize` gets each Starlette `Request`, in a thread unless it is async. It returns True to
+    let it in, False to refuse it, or a response, such as a redirect to your login. With `password`, the
+    browser asks for that, with any user name. It is sent unencrypted unless you serve over TLS.
 
     `group` and `topic` narrow the pages as they narrow `Admin`'s calls. They are no access control. Where a
     server cannot list its groups, give a `Worker` as `group`, or give both names.

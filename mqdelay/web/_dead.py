@@ -1,18 +1,21 @@
 """Dead letters: listing, replaying and dropping."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
+from urllib.parse import parse_qsl, urlencode
 
 from starlette.requests import Request
 from starlette.responses import Response
 
 from mqdelay import InvalidArgument
 from mqdelay.admin import DeadLetter, Tally
+from mqdelay.web._formats import counted
 from mqdelay.web._jobs import Job
-from mqdelay.web._letters import Choice, by_error, digest, preview, read_number
+from mqdelay.web._letters import Choice, across_errors, by_error, digest, matching, preview, read_number
 from mqdelay.web._readings import Reading
 from mqdelay.web._rendering import redirect, render
-from mqdelay.web._site import Site, site_of, site_to_change
+from mqdelay.web._site import Site, log_change, site_of, site_to_change
 
 _MOST_READ = 50_000
 _PAGE_SIZE = 25
@@ -27,13 +30,16 @@ async def show_errors(request: Request) -> Response:
         return render(request, "dead", failures=None, finished=None, choice=Choice.read(query))
     choice, stats = Choice.read(query), (await site.stats()).value
     reading = await _read_previews(site, choice)
+    letters = matching(reading.value, choice)
     return render(
         request,
         "dead",
-        failures=by_error(reading.value, choice),
+        failures=by_error(letters, choice),
+        mixed=across_errors(letters, choice),
         choice=choice,
         choice_of=Choice.of,
         start=max(0, read_number(query, "start") or 0),
+        back=urlencode(_view_of(query)),
         page_size=_PAGE_SIZE,
         cut_at=_MOST_READ if len(reading.value) == _MOST_READ else None,
         uncounted=any(group.dead is None for group in stats.groups or ()),
@@ -62,10 +68,12 @@ async def show_letter(request: Request) -> Response:
 async def confirm_drop(request: Request) -> Response:
     site, choice = site_to_change(request), _bounded_choice(request)
     reading = await _read_previews(site, choice)
-    failures = by_error(reading.value, choice)
-    letters = failures[0].letters[: choice.count] if failures else []
+    letters = matching(reading.value, choice)[: choice.count]
     choice = replace(choice, count=len(letters))
-    return render(request, "drop", letters=letters, choice=choice, taken_at=reading.taken_at, refresh=0)
+    back = urlencode(_view_to_return_to(request))
+    return render(
+        request, "drop", letters=letters, choice=choice, back=back, taken_at=reading.taken_at, refresh=0
+    )
 
 
 async def replay(request: Request) -> Response:
@@ -88,12 +96,24 @@ async def _start(request: Request, kind: str) -> Response:
                 )
         finally:
             site.readings.forget()
+            verb = "replayed" if kind == "replay" else "dropped"
+            inbox = f"group {choice.group!r} on {choice.topic!r}"
+            log_change(request, f"{verb} {counted(job.done, 'dead letter')} of {inbox}")
 
     # A form that is sent twice names the same job.
     id = digest(f"{kind} {choice} {request.state.form.get('seen')}")
     if id not in site.jobs or site.jobs[id].error:
         await site.jobs.start(id, kind, choice.count or 0, work)
-    return redirect("dead", job=id)
+    return redirect("dead", job=id, **_view_to_return_to(request))
+
+
+def _view_of(query: Mapping[str, str]) -> dict[str, str]:
+    """What a list was narrowed to, and where in it the visitor was."""
+    return {name: query[name] for name in ("group", "topic", "error", "search", "start") if name in query}
+
+
+def _view_to_return_to(request: Request) -> dict[str, str]:
+    return _view_of(dict(parse_qsl(request.query_params.get("back", ""))))
 
 
 def _bounded_choice(request: Request) -> Choice:

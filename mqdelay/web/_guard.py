@@ -1,10 +1,12 @@
 """What every request must pass, and what every response tells the browser."""
 
+import asyncio
 import secrets
 from base64 import b64decode
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from hashlib import sha256
+from inspect import isawaitable, iscoroutinefunction
 from ipaddress import ip_address
 from urllib.parse import parse_qsl, urlsplit
 
@@ -15,7 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mqdelay import InvalidArgument
 
-Authorize = Callable[[Request], Awaitable[bool | Response]]
+Authorize = Callable[[Request], Awaitable[bool | Response] | bool | Response]
 
 _COOKIE = "mqdelay_token"
 _MAX_FORM_BYTES = 4096
@@ -39,7 +41,7 @@ class Guard:
         self, app: ASGIApp, hosts: Iterable[str], authorize: Authorize | None, password: str | None
     ) -> None:
         if password == "":
-            raise InvalidArgument("the password is empty: give one, or None for no password")
+            raise InvalidArgument("the password is empty: give one, or leave it out")
         self._app = app
         self._hosts = [".localhost", *map(_read_allowed_host, [hosts] if isinstance(hosts, str) else hosts)]
         self._authorize = authorize
@@ -70,7 +72,7 @@ class Guard:
         if self._password and not _same(_basic_password(request), self._password):
             challenge = {"WWW-Authenticate": 'Basic realm="mqdelay", charset="UTF-8"'}
             return PlainTextResponse("Give the password, with any user name.\n", 401, challenge)
-        if self._authorize and (verdict := await self._authorize(request)) is not True:
+        if self._authorize and (verdict := await _ask(self._authorize, request)) is not True:
             return verdict if isinstance(verdict, Response) else PlainTextResponse("Log in first.\n", 403)
         if request.method not in ("GET", "HEAD") and not await _is_own_form(request):
             return PlainTextResponse("That did not come from this page. Reload it, with cookies on.\n", 403)
@@ -83,6 +85,13 @@ class Guard:
             host in ("*", name) or (host.startswith(".") and f".{name}".endswith(host))
             for host in self._hosts
         )
+
+
+async def _ask(authorize: Authorize, request: Request) -> bool | Response:
+    verdict = (
+        authorize(request) if iscoroutinefunction(authorize) else await asyncio.to_thread(authorize, request)
+    )
+    return await verdict if isawaitable(verdict) else verdict
 
 
 async def _is_own_form(request: Request) -> bool:

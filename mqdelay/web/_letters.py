@@ -1,7 +1,8 @@
 """Dead letters by their error, and how a link or a form names some of them."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Self
 
@@ -51,7 +52,7 @@ class Choice:
 
     @property
     def is_bounded(self) -> bool:
-        return bool(self.group and self.topic and self.error and self.count) and self.until_ms is not None
+        return bool(self.group and self.topic and self.count) and self.until_ms is not None
 
     def __call__(self, letter: DeadLetter) -> bool:
         return (
@@ -63,30 +64,45 @@ class Choice:
             and (not self.letter or self.letter == _fingerprint(letter))
         )
 
+    def narrowed_to(self, letters: Sequence[DeadLetter]) -> Self:
+        """For a form. The letters are all that match, and are of one group and one topic."""
+        first, until_ms = letters[0], max(map(_failed_ms, letters))
+        return replace(self, group=first.group, topic=first.topic, until_ms=until_ms, count=len(letters))
 
-@dataclass
-class Failure:
-    """One error, in one group on one topic."""
 
-    group: str
-    topic: str
-    error: str
-    search: str
-    letters: list[DeadLetter] = field(default_factory=list)
+@dataclass(frozen=True)
+class Pile:
+    """Letters of one group on one topic, and how a form names them."""
+
+    choice: Choice
+    letters: list[DeadLetter]
 
     @property
-    def choice(self) -> Choice:
-        until_ms, count = max(map(_failed_ms, self.letters)), len(self.letters)
-        return Choice(self.group, self.topic, digest(self.error), "", self.search, until_ms, count)
+    def errors(self) -> set[str]:
+        return {letter.error for letter in self.letters}
 
 
-def by_error(letters: Iterable[DeadLetter], choice: Choice) -> list[Failure]:
-    """The commonest first, each with its newest letter first."""
-    failures: dict[tuple[str, str, str], Failure] = {}
-    for letter in sorted(filter(choice, letters), key=_failed_ms, reverse=True):
-        name = letter.group, letter.topic, letter.error
-        failures.setdefault(name, Failure(*name, choice.search)).letters.append(letter)
-    return sorted(failures.values(), key=lambda failure: -len(failure.letters))
+def matching(letters: Iterable[DeadLetter], choice: Choice) -> list[DeadLetter]:
+    """The newest first, after any whose key is just what was searched for."""
+    return sorted(
+        filter(choice, letters), key=lambda letter: (letter.key != choice.search, -_failed_ms(letter))
+    )
+
+
+def by_error(letters: Iterable[DeadLetter], choice: Choice) -> list[Pile]:
+    """The commonest first, after any that has the very key that was searched for."""
+    piles = [
+        Pile(replace(choice.narrowed_to(same), error=digest(same[0].error)), same)
+        for same in _sort_into(letters, lambda letter: (letter.group, letter.topic, letter.error))
+    ]
+    return sorted(piles, key=lambda pile: (pile.letters[0].key != choice.search, -len(pile.letters)))
+
+
+def across_errors(letters: Iterable[DeadLetter], choice: Choice) -> list[Pile]:
+    """Errors often name their message, and then no two are alike."""
+    inboxes = _sort_into(letters, lambda letter: (letter.group, letter.topic))
+    piles = [Pile(choice.narrowed_to(same), same) for same in inboxes]
+    return [pile for pile in piles if len(pile.errors) > 1]
 
 
 def read_number(query: Mapping[str, str], name: str) -> int | None:
@@ -94,6 +110,15 @@ def read_number(query: Mapping[str, str], name: str) -> int | None:
         return int(query[name]) if name in query else None
     except ValueError:
         raise InvalidArgument(f"this link is broken: its {name} is not a number") from None
+
+
+def _sort_into(
+    letters: Iterable[DeadLetter], name_of: Callable[[DeadLetter], Hashable]
+) -> Iterable[list[DeadLetter]]:
+    alike = defaultdict(list)
+    for letter in letters:
+        alike[name_of(letter)].append(letter)
+    return alike.values()
 
 
 def _failed_ms(letter: DeadLetter) -> int:

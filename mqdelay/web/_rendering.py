@@ -63,4 +63,6 @@ async def explain(request: Request, error: Exception) -> Response:
         case _:
             kind, status, text = "down", 503, str(error)
     refresh = 1 if status == 503 and request.method == "GET" else 0
-    return render(request, "problem", status, kind=kind, text=text[:1].upper() + text[1:], refresh=refresh)
+    if text.partition(" ")[0].isalpha():  # Not a URL or an option.
+        text = text[0].upper() + text[1:]
+    return render(request, "problem", status, kind=kind, text=text, refresh=refresh)

@@ -1,6 +1,7 @@
 """What the pages share."""
 
 import asyncio
+import logging
 from typing import Any, cast
 
 from starlette.exceptions import HTTPException
@@ -10,6 +11,8 @@ from mqdelay import Client, Topic, Worker
 from mqdelay.admin import Admin, Stats
 from mqdelay.web._jobs import Jobs
 from mqdelay.web._readings import Reading, Readings
+
+_log = logging.getLogger("mqdelay.web")
 
 
 class Site:
@@ -52,5 +55,9 @@ def site_of(request: Request) -> Site:
 
 def site_to_change(request: Request) -> Site:
     if not (site := site_of(request)).allow_changes:
-        raise HTTPException(403, "This page is read-only. Start it with --allow-changes")
+        raise HTTPException(403, "This page is read-only, so nothing was changed")
     return site
+
+
+def log_change(request: Request, change: str) -> None:
+    _log.info("A visitor at %s %s", request.client.host if request.client else "an unknown address", change)

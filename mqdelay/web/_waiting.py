@@ -12,7 +12,7 @@ from mqdelay import InvalidArgument, Pending, Unsupported
 from mqdelay.admin import PendingList
 from mqdelay.web._readings import Reading
 from mqdelay.web._rendering import redirect, render
-from mqdelay.web._site import Site, site_of, site_to_change
+from mqdelay.web._site import Site, log_change, site_of, site_to_change
 
 _PAGE_SIZE = 50
 _PAGES_SEARCHED = 20
@@ -26,7 +26,10 @@ async def show_list(request: Request) -> Response:
     if not topic and topics is None:
         return render(request, "waiting", topics=None, ticks=[], messages=None)
     if key:
-        reading = await _find(site, [topic] if topic else topics or [], key)
+        searched = [topic] if topic else topics or []
+        reading = await _find(site, searched, key)
+        if not reading.value and (trimmed := key.strip()) not in ("", key):  # It was pasted, most likely.
+            reading = await _find(site, searched, trimmed)
     else:
         reading = await _page(site, topic, query.get("after") or None)
     return render(
@@ -55,8 +58,9 @@ async def reschedule(request: Request) -> Response:
         site.readings.forget()
     if not moved:
         raise HTTPException(409, "The message stopped waiting just now, so it was not moved")
+    log_change(request, f"moved key {key!r} on {message.topic} from {message.due_at} to {moved.due_at}")
     if moved.due_at <= datetime.now(UTC):
-        return redirect("waiting", done="run")
+        return redirect("waiting", ran=key)
     return redirect("message", topic=message.topic, key=key, done="reschedule")
 
 
@@ -67,7 +71,8 @@ async def cancel(request: Request) -> Response:
         await site.client.cancel(message.topic, key=key)
     finally:
         site.readings.forget()
-    return redirect("waiting", done="cancel")
+    log_change(request, f"cancelled key {key!r} on {message.topic}")
+    return redirect("waiting", cancelled=key)
 
 
 async def _read_topics(site: Site) -> tuple[list[str] | None, list[Pending[Any]]]:

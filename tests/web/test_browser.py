@@ -112,6 +112,17 @@ async def test_the_order_story(page, site, url, mq, serve):
     assert await dead_letters(mq) == []
 
 
+@pytest.mark.targets("sqlite")
+async def test_a_time_that_the_clocks_skip_is_refused(page, url, mq, serve):
+    await mq.publish("order", 1, delay="1h", key=7)
+    address, _ = await serve(url, "--allow-changes")
+    in_london = await page.context.browser.new_page(timezone_id="Europe/London")
+    await in_london.goto(f"{address}message?topic=order&key=7")
+    for time, exists in (("01:30", False), ("00:30", True), ("02:30", True)):
+        await (field := in_london.get_by_label("Move to")).fill(f"2030-03-31T{time}")
+        assert await field.evaluate("field => field.checkValidity()") == exists
+
+
 @pytest.mark.targets("postgres")
 async def test_it_refreshes_through_an_outage_and_keeps_typing_and_focus(page, site, mq, serve):
     await mq.publish("order", 1, delay="1h", key="first")

@@ -103,6 +103,32 @@ async def test_long_lists_come_in_pages(mq, visit):
     assert set(ids) <= {label for page in (first, await first.follow("Next")) for label, _ in page.links}
 
 
+@on_each_kind
+async def test_letters_with_different_errors_go_together(mq, new_app):
+    await kill(mq, [1, 10, 11, 2, 3])
+    visitor = Visitor(new_app(allow_changes=True))
+    found = await visitor.open("dead", search="no 1")
+    await kill(mq, [12])  # The page did not show it.
+    question = await found.follow("Drop all 3…")
+    assert "And 2 other errors" in question.text
+    await finished(visitor.open, await question.press("Drop 3 dead letters"), "Dropped 3")
+    assert await bodies(mq) == [2, 3, 12]
+    await finished(visitor.open, await (await visitor.open("dead")).press("Replay all 3"), "Replayed 3")
+    assert await bodies(mq) == []
+
+
+@in_memory
+async def test_a_search_puts_the_very_key_first_and_outlasts_a_change(mq, visit):
+    async with Recorder(act=odd_or_even).worker.running(mq):
+        await mq.publish_many(Outgoing("order", n, key=n) for n in (1, 10, 12, 14, 3))
+        await wait_for_dead(mq, 5)
+    replayed = await (await visit("dead", search="1")).press("Replay")
+    assert await bodies(mq) == [3, 10, 12, 14]
+    dropped = await (await replayed.follow("Drop…")).press("Drop 1 dead letter")
+    for page in (replayed, dropped):
+        assert ("even" in page.text, "odd" in page.text) == (True, False)
+
+
 @in_memory
 async def test_errors_and_bodies_stay_text(mq, visit):
     ids = await kill(mq, ["</code><b>\x1b/?#%"] * 2)

@@ -109,3 +109,9 @@ async def test_it_is_read_only_by_default(mq, new_app, visit):
         assert (refused.status_code, "read-only" in refused.text) == (403, True)
     assert await mq.get("order", key=7) == waiting
     assert len(await dead_letters(mq)) == 1
+
+
+@pytest.mark.targets("memory")
+async def test_authorize_may_be_a_plain_function(new_app):
+    visitor = Visitor(new_app(authorize=lambda request: "pass" in request.query_params))
+    assert [(await visitor.open(path)).status for path in ("waiting", "waiting?pass")] == [403, 200]

@@ -72,7 +72,7 @@ from django.urls import path
 from asgi import application
 from tests.web.helpers import Visitor
 
-urlpatterns = [path("", lambda request: HttpResponse("shop"))]
+urlpatterns = [path(route, lambda request: HttpResponse()) for route in ("", "admin/login/")]
 
 def session_of(name):
     browser = Browser()
@@ -82,7 +82,8 @@ def session_of(name):
 async def main(sessions):
     for cookies in sessions:
         visitor = Visitor(application, "https://shop.example/", cookies=cookies)
-        print(*[(await visitor.open(path)).status for path in ("", "mq/waiting", "mq/static/style.css")])
+        answers = [await visitor.get(path) for path in ("", "mq", "mq/static/style.css")]
+        print(*[answer.raise_for_status().url.path for answer in answers])
 
 asyncio.run(main([{}, session_of("customer"), session_of("staff")]))
 """
@@ -95,4 +96,5 @@ def test_django_as_the_manual_mounts_it(tmp_path):
     result = subprocess.run(
         [sys.executable, "-c", DJANGO], cwd=tmp_path, env=environment, capture_output=True, text=True
     )
-    assert result.stdout.splitlines() == ["200 403 403", "200 403 403", "200 200 200"], result.stderr
+    refused, let_in = "/ /admin/login/ /admin/login/", "/ /mq/ /mq/static/style.css"
+    assert result.stdout.splitlines() == [refused, refused, let_in], result.stderr

@@ -24,7 +24,31 @@ async def test_empty_pages_say_what_to_do(visit):
     assert "mqdelay run app:worker" in (await visit()).text
     assert "mqdelay publish" in (await visit("waiting")).text
     assert "Look among the dead letters" in (await visit("waiting", key=7)).text
+    assert "Check its spelling" in (await visit("waiting", topic="ordr")).text
     assert "No dead letters" in (await visit("dead")).text
+
+
+@in_memory
+async def test_spaces_around_a_key_count_only_if_such_a_key_waits(mq, visit):
+    await mq.publish_many(Outgoing("order", f"<{key}>", delay="1h", key=key) for key in ("7", "8", "8 "))
+    assert "<7>" in (await visit("waiting", key=" 7 ")).text
+    assert "<8 >" in (await visit("waiting", key="8 ")).text
+
+
+@in_memory
+async def test_every_change_is_logged(mq, visit, caplog):
+    caplog.set_level("INFO", "mqdelay.web")
+    await kill(mq, [1])
+    await (await visit("dead")).press("Replay")
+    await mq.publish("order", 1, delay="1h", key="a\nb")
+    moved = await (await visit("message", topic="order", key="a\nb")).press("Postpone", unit=60)
+    await moved.press("Yes, cancel it")
+    lines = [record.getMessage() for record in caplog.records if record.name == "mqdelay.web"]
+    assert [line.removeprefix("A visitor at 127.0.0.1 ").partition(" from ")[0] for line in lines] == [
+        "replayed 1 dead letter of group 'a' on 'order'",
+        "moved key 'a\\nb' on order",
+        "cancelled key 'a\\nb' on order",
+    ]
 
 
 @on_each_kind
@@ -95,7 +119,7 @@ async def test_a_stale_page_leaves_a_replacement_alone(mq, visit):
     receipt = await mq.publish("order", 1, delay="1h", key=7)
     page = await visit("message", topic="order", key=7)
     await mq.publish("order", 2, at=receipt.due_at, key=7)
-    for button in ("Run now", "Yes, cancel it"):
+    for button in ("Yes, run it", "Yes, cancel it"):
         assert "has been replaced" in (await page.press(button)).text
     assert (await mq.get("order", key=7)).body == 2
 
@@ -112,7 +136,7 @@ async def test_move_and_run_now(site, mq, visit):
     at = datetime.now(UTC).replace(second=0, microsecond=0) + timedelta(days=3)
     page = await page.press("Move", at=f"{at:%Y-%m-%dT%H:%M}")
     assert (await mq.get("order", key=7)).due_at == at
-    assert "is due now" in (await page.press("Run now")).text
+    assert "key 7 is due now" in (await page.press("Yes, run it")).text
     assert await recorder.wait_for(1) == [1]
 
 

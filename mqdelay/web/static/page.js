@@ -5,6 +5,7 @@ const formats = {
   clock: new Intl.DateTimeFormat([], clock),
   short: new Intl.DateTimeFormat([], { ...clock, year: "numeric", month: "short", day: "numeric" }),
   long: new Intl.DateTimeFormat([], { dateStyle: "full", timeStyle: "long" }),
+  wall: new Intl.DateTimeFormat("en-GB", { timeStyle: "short" }),
 };
 const regions = [...document.querySelectorAll("[data-live]")];
 const asServed = new Map(regions.map((region) => [region, region.innerHTML]));
@@ -72,7 +73,10 @@ async function refresh() {
 document.addEventListener("input", ({ target }) => {
   edited.add(target.closest("[data-live]"));
   if (target.name === "at") {
-    target.form.elements.instant.value = target.value && new Date(target.value).toISOString();
+    const at = new Date(target.value);
+    target.form.elements.instant.value = target.value && at.toISOString();
+    const isSkipped = target.value && formats.wall.format(at) !== target.value.split("T")[1].slice(0, 5);
+    target.setCustomValidity(isSkipped ? "The clocks go forward then, so there is no such time." : "");
   }
 });
 
