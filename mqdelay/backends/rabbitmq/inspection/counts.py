@@ -51,7 +51,12 @@ async def list_queues(
     management: Management, *more_columns: str, stats: bool = True
 ) -> dict[str, Mapping[str, Any]]:
     queues = await management.get("queues", ",".join([*_QUEUE_COLUMNS, *more_columns]), stats=stats)
-    return {queue["name"]: queue for queue in queues}
+    listed = {queue["name"]: queue for queue in queues}
+    doubted = {name for name, queue in listed.items() if queue.get("type") == "stream" and is_down(queue)}
+    if stats and doubted:  # After a stream's leader moves, its statistics can go on naming the old members.
+        current = await list_queues(management, stats=False)
+        listed |= {name: listed[name] | current[name] for name in doubted & current.keys()}
+    return listed
 
 
 def is_down(queue: Mapping[str, Any]) -> bool:
