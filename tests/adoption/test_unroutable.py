@@ -231,6 +231,7 @@ async def test_a_killed_release_is_reported_and_the_next_ends_under_traffic(
     await mq.publish("inbox.2", "kept")
     killed = site.process("kept", "release", "", url=managed_url)
     await eventually(lambda: server.api("GET", policies))
+    await theirs.wait_for_depth("mqdelay.kept.", 1)  # A policy is listed before it has taken effect.
     killed.kill()
     await mq.publish("inbox.1", 0)
     await theirs.wait_for_depth("mqdelay.kept.", 2)

@@ -104,7 +104,7 @@ async def test_a_blocked_loop_is_unhealthy(monkeypatch):
     [("9100", "127.0.0.1"), (":9100", "127.0.0.1"), ("0.0.0.0:9100", "0.0.0.0"), ("[::1]:9100", "::1")],
 )
 def test_it_listens_on_loopback_unless_told_otherwise(listen, host):
-    assert monitoring._read_address(listen) == (host, 9100)
+    assert monitoring.read_address(listen) == (host, 9100)
 
 
 @pytest.mark.parametrize("listen", ["", "localhost", "70000", "http://localhost:9100"])
