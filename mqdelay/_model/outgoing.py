@@ -1,6 +1,6 @@
 """From a caller's arguments to a checked envelope."""
 
-import secrets
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
@@ -64,16 +64,18 @@ class Outgoing(Generic[T]):
 def seal(message: Outgoing[T], clock: Clock) -> Envelope:
     """Check every argument and fix the message's id and due time. Does no I/O."""
     topic = as_topic(message.topic)
+    body = topic.encode(message.body)  # First, so that a delay does not count the time that this takes.
+    due_ms, asked_ms = _due_and_asked_times(message.delay, message.at, clock)
     envelope = Envelope(
-        id=secrets.token_hex(16) if message.id is None else check_label("id", message.id),
+        id=os.urandom(16).hex() if message.id is None else check_label("id", message.id),
         topic=topic.name,
-        body=topic.encode(message.body),
-        due_ms=due_time(message.delay, message.at, clock),
+        body=body,
+        due_ms=due_ms,
         content_type=topic.content_type,
         headers={} if message.headers is None else check_headers(message.headers),
         key=None if message.key is None else to_key(message.key),
     )
-    if message.at is not None and (asked_ms := to_epoch_ms(message.at)) < envelope.due_ms:
+    if asked_ms < due_ms:
         envelope.first_due_ms = max(asked_ms, EPOCH_MS_RANGE[0])
     if message.expires is not None:
         envelope.expires_ms = _check_expires(message.expires)
@@ -151,11 +153,17 @@ def receipt_for(envelope: Envelope) -> Receipt:
 
 
 def due_time(delay: Duration | None, at: datetime | None, clock: Clock) -> int:
+    return _due_and_asked_times(delay, at, clock)[0]
+
+
+def _due_and_asked_times(delay: Duration | None, at: datetime | None, clock: Clock) -> tuple[int, int]:
+    """They differ if `at` has passed."""
     if at is None:
-        return clock.due_after(0 if delay is None else to_ms(delay))
+        due_ms = clock.due_after(0 if delay is None else to_ms(delay))
+        return due_ms, due_ms
     if delay is not None:
         raise InvalidArgument("give delay= or at=, not both")
-    due_ms = to_epoch_ms(at)
-    if clock.wait_until(due_ms) > MAX_DELAY_MS:
+    asked_ms = to_epoch_ms(at)
+    if clock.wait_until(asked_ms) > MAX_DELAY_MS:
         raise InvalidArgument(f"{at.isoformat()} is over the limit of {MAX_DELAY_MS // DAY_MS} days from now")
-    return max(due_ms, clock.now_ms())
+    return max(asked_ms, clock.now_ms()), asked_ms
