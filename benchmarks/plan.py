@@ -57,14 +57,14 @@ _MEMORY = ["mqdelay-heap", "mqdelay-wheel"]
 
 PARTS = {
     "targets": [
-        Step("burst", [*_RABBITMQ, "pika", "aio-pika"], runs=5),
+        Step("burst", [*_RABBITMQ, "pika", "aio-pika"], runs=7),
         Step("burst", ["celery"]),
         Step("round-delay", [*_RABBITMQ, "pika", "aio-pika"], runs=3),
-        Step("blocking", ["mqdelay-blocking", "celery"], runs=3),
+        Step("blocking", ["mqdelay-blocking", "celery"], runs=7),
         Step("burst", _PLUGIN, runs=3),
         Step("round-delay", _PLUGIN, runs=3),
         Step("steady", [*_PLUGIN, "mqdelay-ahead-4.0"], runs=3),
-        Step("burst", ["mqdelay-redis", "bullmq"], runs=3),
+        Step("burst", ["mqdelay-redis", "bullmq"], runs=7),
         Step("burst", ["mqdelay-postgres", "pgqueuer"], runs=3),
         Step("memory", _RABBITMQ),
     ],
@@ -88,7 +88,7 @@ PARTS = {
     "interfaces": [
         Step("pipelined", ["mqdelay-aio-pika", "bare-aio-pika"], runs=3),
         Step("one-at-a-time", ["mqdelay-pika", "bare-pika"], runs=3),
-        Step("clients", ["mqdelay-threads", "mqdelay-client", "mqdelay-keyed", "mqdelay-batch"], runs=5),
+        Step("clients", ["mqdelay-threads", "mqdelay-client", "mqdelay-keyed", "mqdelay-batch"], runs=7),
         Step("tasks", ["mqdelay-celery", "celery", "mqdelay-django", "mqdelay-blocking"]),
         Step("outbox-writes", _OUTBOXES),
         *(Step(f"relay-{kind}", _OUTBOXES) for kind in RELAY_BACKLOGS),
@@ -96,7 +96,7 @@ PARTS = {
     "operations": [
         Step("replay", ["mqdelay-admin", "mqdelay-command", "mqdelay-client"], runs=3),
         Step("dead-letters", [f"mqdelay-admin{server}" for server in ("", "-redis", "-postgres", "-sqlite")]),
-        Step("many-topics", ["mqdelay-topics", "mqdelay-topics-released"]),
+        Step("many-topics", ["mqdelay-topics", "mqdelay-topics-released"], runs=3),
         Step("bridge", ["mqdelay-bridge"]),
         Step("rocketmq-burst", ["mqdelay-rocketmq", "rocketmq-client"], runs=3),
         Step("rocketmq-burst-x10", ["mqdelay-rocketmq"]),

@@ -110,12 +110,6 @@ class Producer:
     async def time_lists(self, count, limit):
         return await median_ms(self._send.soonest, [limit] * count)
 
-    async def bury(self, count):
-        await self._send.bury(count)
-
-    async def time_pages(self, key, waiting):
-        return await self._send.time_pages(key, waiting)
-
     async def cancel(self, numbers):
         await for_each(numbers, self._cancel)
 

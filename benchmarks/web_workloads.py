@@ -1,59 +1,81 @@
 """What the web pages cost. Each is asked of a new app, which has no earlier reading to give."""
 
+import asyncio
 import html
 import re
 import statistics
 import time
+from datetime import timedelta
 
 from benchmarks.stage import Stage
 
-DAY_MS = 86_400_000
-CALLS, DEAD_LETTERS, SLICES = 40, 100, 100
+CALLS, DEAD_LETTERS, SLICES = 100, 100, 100
+SIZES = {"few": 10_000, "many": 1_000_000}
 PAGES = ("overview", "waiting", "later", "find", "message", "dead")
+TOPIC = "bench"
 
 
 def web_pages(stage: Stage) -> dict:
-    """With 10,000 messages waiting and then with 1,000,000, spread over 30 days."""
+    """Each size has a namespace of its own, so that the two can be timed by turns."""
     stage.start(workers=0)
-    stage.producer.ask("bury", count=DEAD_LETTERS)
-    waiting, figures = stage.numbers(stage.scaled(1_000_000)), {}
-    few = max(100, len(waiting) // 100)
-    for size, added, stored in (("few", waiting[:few], waiting[:few]), ("many", waiting[few:], waiting)):
-        step = max(1, len(added) // SLICES)
-        for start in range(0, len(added), step):
-            delay_ms = DAY_MS // 24 + 29 * DAY_MS * start // len(added)
-            stage.publish(added[start : start + step], "fill", delay_ms=delay_ms)
-        stage.let_server_settle()
-        times, _, _ = stage.producer.ask("time_pages", key=str(stored[-1]), waiting=len(stored))
-        figures |= {f"{size}_{page}_ms": ms for page, ms in times.items()}
+    sizes = {size: max(100, stage.scaled(count)) for size, count in SIZES.items()}
+    for size, count in sizes.items():
+        stage.producer.ask("own", name="fill_for_pages", namespace=size, count=count)
+    stage.let_server_settle()
+    figures, _, _ = stage.producer.ask("own", name="time_pages", sizes=sizes)
     return figures | {
         f"{page}_ratio": figures[f"many_{page}_ms"] / figures[f"few_{page}_ms"] for page in PAGES
     }
 
 
-async def time_pages(client, topic: str, key: str, waiting: int) -> dict[str, float]:
-    """Runs in the producer. Returns each page's median, in milliseconds."""
+# The rest runs in the producer.
+
+
+async def fill(client, count: int) -> None:
+    """Keyed messages over 30 days, and some dead letters."""
+    from mqdelay import Outgoing, Worker
+    from mqdelay.admin import Admin
+
+    rejecting, body = Worker(group="dead"), {"n": 0, "padding": "x" * 180}
+    rejecting.on("dead", retry=[])(lambda message: 1 / 0)
+    async with rejecting.running(client):
+        await client.publish_many(Outgoing("dead", {"n": n}) for n in range(DEAD_LETTERS))
+        while len(await Admin(client).dead_letters(rejecting, limit=None)) < DEAD_LETTERS:
+            await asyncio.sleep(0.05)
+    for keys in (range(start, count, SLICES) for start in range(SLICES)):
+        delay = timedelta(hours=1, days=29 * keys.start / SLICES)
+        await client.publish_many(Outgoing(TOPIC, body, delay=delay, key=key) for key in keys)
+
+
+async def time_pages(clients: dict, sizes: dict[str, int]) -> dict[str, float]:
+    """Each page's median at each size, in milliseconds."""
+    requests = {size: await _requests(clients[size], count) for size, count in sizes.items()}
+    medians = {}
+    for page in PAGES:
+        times = {size: [] for size in sizes}
+        for size in [*sizes] * CALLS:
+            url, expected = requests[size][page]
+            started = time.perf_counter()
+            assert expected in await _get(clients[size], url), f"{url} does not show {expected!r}"
+            times[size].append(time.perf_counter() - started)
+        medians |= {f"{size}_{page}_ms": statistics.median(times[size]) * 1000 for size in sizes}
+    return medians
+
+
+async def _requests(client, waiting: int) -> dict[str, tuple[str, str]]:
+    """Each page's URL, and what it must show."""
     overview, first_page = await _get(client, "/"), await _get(client, "/waiting")
     shown = int(re.search(r"Waiting <strong>.*?([\d,]+)</span>", overview)[1].replace(",", ""))
     assert abs(shown - waiting) <= 0.15 * waiting, f"{waiting} wait, and the overview shows {shown}"
-    later = html.unescape(re.search(r'rel="next" href="(.*?)"', first_page)[1])
-    pages = [
-        ("/", "When they fall due"),
-        ("/waiting", "Later"),
-        (f"/{later}", "Soonest"),
-        (f"/waiting?key={key}", f">{key}</a>"),
-        (f"/message?topic={topic}&key={key}", "Due in"),
-        ("/dead", f"{DEAD_LETTERS} dead letters"),
-    ]
-    medians = {}
-    for name, (url, expected) in zip(PAGES, pages, strict=True):
-        times = []
-        for _ in range(CALLS):
-            started = time.perf_counter()
-            assert expected in await _get(client, url), f"{url} does not show {expected!r}"
-            times.append(time.perf_counter() - started)
-        medians[name] = statistics.median(times) * 1000
-    return medians
+    later, key = html.unescape(re.search(r'rel="next" href="(.*?)"', first_page)[1]), waiting - 1
+    return {
+        "overview": ("/", "When they fall due"),
+        "waiting": ("/waiting", "Later"),
+        "later": (f"/{later}", "Soonest"),
+        "find": (f"/waiting?key={key}", f">{key}</a>"),
+        "message": (f"/message?topic={TOPIC}&key={key}", "Due in"),
+        "dead": ("/dead", f"{DEAD_LETTERS} dead letters"),
+    }
 
 
 async def _get(client, url: str) -> str:

@@ -1,7 +1,7 @@
 """mqdelay, at its default settings."""
 
 import asyncio
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 
 from benchmarks.contenders import URL, as_datetime, record
 from mqdelay import Client, Outgoing, Worker
@@ -24,6 +24,10 @@ async def handle_slowly(message):
     record(message.body)
 
 
+def _client_of(namespace):
+    return Client(f"{URL}{'&' if '?' in URL else '?'}namespace={namespace}")
+
+
 class Sender:
     def __init__(self, client):
         self._client = client
@@ -40,19 +44,18 @@ class Sender:
     def soonest(self, limit):
         return Admin(self._client).waiting(TOPIC, limit=limit)
 
-    async def bury(self, count):
-        """Make dead letters, in a group of their own."""
-        rejecting = Worker(group="dead")
-        rejecting.on("dead", retry=[])(lambda message: 1 / 0)
-        async with rejecting.running(self._client):
-            await self._client.publish_many(Outgoing("dead", {"n": n}) for n in range(count))
-            while len(await Admin(self._client).dead_letters(rejecting, limit=None)) < count:
-                await asyncio.sleep(0.05)
+    async def fill_for_pages(self, namespace, count):
+        from benchmarks.web_workloads import fill
 
-    def time_pages(self, key, waiting):
+        async with _client_of(namespace) as client:
+            await fill(client, count)
+
+    async def time_pages(self, sizes):
         from benchmarks.web_workloads import time_pages
 
-        return time_pages(self._client, TOPIC, key, waiting)
+        async with AsyncExitStack() as stack:
+            clients = {size: await stack.enter_async_context(_client_of(size)) for size in sizes}
+            return await time_pages(clients, sizes)
 
     async def fill(self, keys, payload, due_ms):
         at = as_datetime(due_ms)
