@@ -4,13 +4,18 @@ import asyncio
 import math
 from contextlib import asynccontextmanager
 
-from saq import Queue, Worker
+from redis.asyncio import from_url
+from saq import Worker
+from saq.queue.redis import RedisQueue
 
 from benchmarks.contenders import PREFETCH, URL, ms_until, record
 
 NO_RESULT = -1
 
-queue = Queue.from_url(URL, max_concurrent_ops=PREFETCH)
+# saq is written for redis-py 7, whose defaults allow a blocked connection for each job.
+queue = RedisQueue(
+    from_url(URL, protocol=2, max_connections=10 * PREFETCH, socket_timeout=None), max_concurrent_ops=PREFETCH
+)
 
 
 async def handle(context, *, payload):
