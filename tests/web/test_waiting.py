@@ -29,6 +29,13 @@ async def test_empty_pages_say_what_to_do(visit):
 
 
 @in_memory
+async def test_an_idle_topic_is_not_called_unknown(mq, visit):
+    await declare(mq)
+    assert "Nothing is waiting on this topic" in (await (await visit()).follow("order")).text
+    assert "Look among the dead letters" in (await visit("waiting", topic="order", key=7)).text
+
+
+@in_memory
 async def test_spaces_around_a_key_count_only_if_such_a_key_waits(mq, visit):
     await mq.publish_many(Outgoing("order", f"<{key}>", delay="1h", key=key) for key in ("7", "8", "8 "))
     assert "<7>" in (await visit("waiting", key=" 7 ")).text
