@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
 from starlette.requests import Request
 from starlette.responses import Response
 
 from mqdelay import InvalidArgument
-from mqdelay.admin import DeadLetter, Tally
+from mqdelay.admin import DeadLetter, Stats, Tally
 from mqdelay.web._formats import counted
 from mqdelay.web._jobs import Job
 from mqdelay.web._letters import Choice, across_errors, by_error, digest, matching, preview, read_number
@@ -46,7 +45,7 @@ async def show_errors(request: Request) -> Response:
         note=stats.note,
         finished=finished,
         taken_at=reading.taken_at,
-        **await _refresh_of(site, has_letters=bool(reading.value)),
+        needs_reload=bool(reading.value) and _is_broker(stats),
     )
 
 
@@ -57,11 +56,17 @@ async def show_letter(request: Request) -> Response:
         async with site.dead_letters_lock:
             return await site.admin.dead_letters(choice.group, choice.topic, where=choice, limit=1)
 
-    reading = await site.readings.get(choice, read, _UNCHANGED_SECONDS, version=await _counts(site))
+    stats = (await site.stats()).value
+    reading = await site.readings.get(choice, read, _UNCHANGED_SECONDS, version=_counts(stats))
     letter = next(iter(reading.value), None)
-    status, refresh = 200 if letter else 404, await _refresh_of(site, has_letters=True)
     return render(
-        request, "letter", status, letter=letter, choice=choice, taken_at=reading.taken_at, **refresh
+        request,
+        "letter",
+        200 if letter else 404,
+        letter=letter,
+        choice=choice,
+        taken_at=reading.taken_at,
+        needs_reload=_is_broker(stats),
     )
 
 
@@ -122,19 +127,18 @@ def _bounded_choice(request: Request) -> Choice:
     return choice
 
 
-async def _refresh_of(site: Site, *, has_letters: bool) -> dict[str, Any]:
+def _is_broker(stats: Stats) -> bool:
     """A broker may count each reading as a delivery, so a page that is left open must not keep reading."""
-    is_broker = (await site.stats()).value.waiting_by_time_left is None
-    return {"refresh": 0, "needs_reload": True} if is_broker and has_letters else {}
+    return stats.waiting_by_time_left is None
 
 
-async def _counts(site: Site) -> tuple[int | None, ...]:
-    return tuple(group.dead for group in (await site.stats()).value.groups or ())
+def _counts(stats: Stats) -> tuple[int | None, ...]:
+    return tuple(group.dead for group in stats.groups or ())
 
 
 async def _read_previews(site: Site, choice: Choice) -> Reading[list[DeadLetter]]:
     """Every view shares one reading of them all, unless there are too many to be sure that it has its own."""
-    counts = await _counts(site)
+    counts = _counts((await site.stats()).value)
     narrow = sum(filter(None, counts)) >= _MOST_READ or not counts
     scope = (choice.group, choice.topic) if narrow and choice.group and choice.topic else None
 

@@ -26,16 +26,18 @@ _templates.globals["link"] = link
 _templates.filters |= {each.__name__: each for each in (body_text, counted, from_now, indented)}
 
 
-def render(request: Request, template: str, status: int = 200, **values: Any) -> Response:
+def render(
+    request: Request, template: str, status: int = 200, *, needs_reload: bool = False, **values: Any
+) -> Response:
     site = site_of(request)
     usual = {
         "site": site,
         "token": request.state.token,
         "query": request.query_params,
         "page": request.url.path.rpartition("/")[2],
-        "refresh": 1 if site.jobs.running else REFRESH_SECONDS,
+        "refresh": 0 if needs_reload else 1 if site.jobs.running else REFRESH_SECONDS,
         "taken_at": None,
-        "needs_reload": False,
+        "needs_reload": needs_reload,
     }
     return HTMLResponse(_templates.get_template(f"{template}.html").render(usual | values), status)
 
