@@ -82,7 +82,7 @@ def session_of(name):
 async def main(sessions):
     for cookies in sessions:
         visitor = Visitor(application, "https://shop.example/", cookies=cookies)
-        answers = [await visitor.get(path) for path in ("", "mq", "mq/static/style.css")]
+        answers = [await visitor.get(path) for path in ("", "mq", "mq/waiting", "mq/static/style.css")]
         print(*[answer.raise_for_status().url.path for answer in answers])
 
 asyncio.run(main([{}, session_of("customer"), session_of("staff")]))
@@ -96,5 +96,5 @@ def test_django_as_the_manual_mounts_it(tmp_path):
     result = subprocess.run(
         [sys.executable, "-c", DJANGO], cwd=tmp_path, env=environment, capture_output=True, text=True
     )
-    refused, let_in = "/ /admin/login/ /admin/login/", "/ /mq/ /mq/static/style.css"
+    refused, let_in = "/" + " /admin/login/" * 3, "/ /mq/ /mq/waiting /mq/static/style.css"
     assert result.stdout.splitlines() == [refused, refused, let_in], result.stderr
