@@ -1,6 +1,6 @@
 """How a backend hands messages to a worker."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Protocol
 
 from mqdelay._model.envelope import Envelope
@@ -41,7 +41,19 @@ class Subscription(Protocol):
     def healthy(self) -> bool: ...
 
     def resize(self, capacity: int) -> None:
-        """Change how many unsettled deliveries may be held."""
+        """Change how many unsettled deliveries may be held. With 0, it fetches none."""
+
+    def keep_while_blocked(self, started: Callable[[], Sequence[Delivery]]) -> None:
+        """If the event loop is blocked for long, try to keep these deliveries, and let the others go.
+
+        `started` is called on another thread.
+        """
+
+    async def regain(self, delivery: Delivery) -> None:
+        """After a long attempt, find out whether a delivery is still `held`, and get it back if possible.
+
+        A handler that holds the GIL can cost the process its lease or its connection, unnoticed.
+        """
 
     async def stop(self) -> None:
         """Deliver no more. What is held can still be settled. Never raises."""

@@ -8,7 +8,7 @@ from weakref import WeakSet
 
 from mqdelay._model.errors import MqdelayError
 from mqdelay._runtime.backoff import Backoff
-from mqdelay._runtime.tasks import cancel_and_wait
+from mqdelay._runtime.tasks import cancel_and_wait, start_task
 
 _log = logging.getLogger("mqdelay")
 
@@ -98,9 +98,7 @@ class BackgroundLoop:
         """Does nothing if it is running, so a loop that is done when idle can be started for each job."""
         if not self.running:
             # An empty context keeps one caller's trace out of the work that is done for others.
-            self._task = asyncio.create_task(
-                self._run(), name=f"mqdelay {self._name}", context=contextvars.Context()
-            )
+            self._task = start_task(self._run(), f"mqdelay {self._name}", contextvars.Context())
 
     def recovered(self) -> None:
         """For a step that lasts as long as all is well, such as listening, to say that all is well."""

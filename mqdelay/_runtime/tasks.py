@@ -3,14 +3,21 @@
 import asyncio
 import logging
 from collections.abc import Coroutine
-from typing import Any
+from contextvars import Context
+from typing import Any, TypeVar
 
 _log = logging.getLogger("mqdelay")
+T = TypeVar("T")
+
+
+def start_task(work: Coroutine[Any, Any, T], name: str, context: Context | None = None) -> asyncio.Task[T]:
+    """A task that begins only after this returns, even if the application has made the loop's tasks eager."""
+    return asyncio.Task(work, loop=asyncio.get_running_loop(), name=name, context=context)
 
 
 def spawn(work: Coroutine[Any, Any, None], name: str) -> asyncio.Task[None]:
     """Start a task whose failure is logged rather than lost."""
-    task = asyncio.create_task(work, name=f"mqdelay {name}")
+    task = start_task(work, f"mqdelay {name}")
     task.add_done_callback(_log_failure)
     return task
 

@@ -2,7 +2,8 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -35,6 +36,7 @@ from mqdelay._worker.retries import (
     own_reject,
     successor_after,
 )
+from mqdelay._worker.stalls import thread_stack
 from mqdelay._worker.ticker import Ticker
 
 _KEY_RECHECK_MS = 1000
@@ -52,8 +54,10 @@ class Attempts:
         threads: ThreadCalls | None,
         ticker: Ticker | None,
         is_stopping: Callable[[], bool],
+        regain: Callable[[Job], Awaitable[None]],
     ) -> None:
         self._is_stopping = is_stopping
+        self._regain = regain
         self._handler = handler
         self._client = client
         self._session = session = session_of(client)
@@ -101,6 +105,11 @@ class Attempts:
                 except MqdelayError:
                     return self._put_off(job)
 
+        while self._pacer.must_wait():
+            await self._pacer.wait()
+        if not job.delivery.held:  # It went to other workers while a handler blocked the event loop.
+            return None
+        job.started_at = time.monotonic()
         if not self._hooks:
             return await self._run(job, refusal, None)
         run = Run(
@@ -154,7 +163,10 @@ class Attempts:
             message = self._read(envelope)
             if run:
                 run.body = message.body
-            await self._call(message)
+            if (timeout := self._handler.timeout) is None:
+                await self._call(job, message)
+            else:
+                await within(timeout, self._call(job, message), lambda: _abandoned_stack(job))
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:
@@ -193,6 +205,7 @@ class Attempts:
             await django.drop_broken_async_connections()
         verdict = judge(error, envelope, self._handler.retry_waits, self._clock)
         if envelope.key is not None:
+            await self._regain(job)  # Or a lost lease would pass for a cancel.
             # The successor is checked when it falls due.
             with suppress(MqdelayError, KeyUnverifiable, Postponed):
                 if not await self._key_is_current(job):
@@ -218,17 +231,21 @@ class Attempts:
             raise own_reject("an unreadable message", str(error)) from None
         return to_message(envelope, body, self._handlers_client)
 
-    async def _call(self, message: Message[Any]) -> None:
+    async def _call(self, job: Job, message: Message[Any]) -> None:
         handler = self._handler
         in_handler.set(True)
         if self._threads is None:
             result = handler.function(message)
         else:
-            result = await self._threads.call(handler.function, message)
+            result = await self._threads.call(job, handler.function, message)
         # A plain decorator can hide an async handler, which must not be acked without having run.
         if result is not None and inspect.isawaitable(result):
-            running = result if handler.timeout is None else within(handler.timeout, result)
-            result = await self._pacer.pace(running)
+            job.coroutine = result
+            result = await self._pacer.pace(result)
         # `return` for `raise` must not lose the message.
         if result is not None and isinstance(result, Retry | Snooze | Reject):
             raise result
+
+
+def _abandoned_stack(job: Job) -> str:
+    return thread_stack(job.thread) if job.thread and not job.coroutine else ""

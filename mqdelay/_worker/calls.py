@@ -2,32 +2,43 @@
 
 import asyncio
 import contextvars
+import threading
 from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor
 from contextlib import suppress
 
 from mqdelay._worker import django
+from mqdelay._worker.job import Job
 
 
 class ThreadCalls:
-    """Awaits plain functions on an executor. Unlike `run_in_executor`, it wakes the loop once for many."""
+    """Awaits plain functions on an executor. Unlike `run_in_executor`, it wakes the loop once for many.
 
-    def __init__(self, executor: Executor) -> None:
+    `on_free` is called when an abandoned function ends.
+    """
+
+    def __init__(self, executor: Executor, on_free: Callable[[], None] = lambda: None) -> None:
+        self.abandoned: set[asyncio.Future[None]] = set()
+        """One for each function that is still running, although its call was cancelled."""
         self._executor = executor
+        self._on_free = on_free
         self._loop = asyncio.get_running_loop()
         self._ended: deque[asyncio.Future[None]] = deque()
         self._woken = False
 
-    async def call(self, function: Callable[..., object], *arguments: object) -> object:
+    async def call(self, job: Job, function: Callable[..., object], *arguments: object) -> object:
         """Cancelling it keeps the function from starting, but cannot stop one that has started."""
         waiter = self._loop.create_future()
-        work = self._executor.submit(contextvars.copy_context().run, _call, function, arguments)
+        work = self._executor.submit(contextvars.copy_context().run, _call, job, function, arguments)
         work.add_done_callback(lambda _: self._note_ended(waiter))
         try:
             await waiter
         except asyncio.CancelledError:
-            work.cancel()
+            if not work.cancel():
+                self.abandoned.add(ended := self._loop.create_future())
+                ended.add_done_callback(self._forget)
+                work.add_done_callback(lambda _: self._note_ended(ended))
             raise
         if (error := work.exception()) is not None:
             raise error
@@ -36,6 +47,10 @@ class ThreadCalls:
     def close(self) -> None:
         """Does not wait for the functions that are running."""
         self._executor.shutdown(wait=False, cancel_futures=True)
+
+    def _forget(self, ended: asyncio.Future[None]) -> None:
+        self.abandoned.remove(ended)
+        self._on_free()
 
     def _note_ended(self, waiter: asyncio.Future[None]) -> None:
         self._ended.append(waiter)
@@ -51,7 +66,8 @@ class ThreadCalls:
                 waiter.set_result(None)
 
 
-def _call(function: Callable[..., object], arguments: tuple[object, ...]) -> object:
+def _call(job: Job, function: Callable[..., object], arguments: tuple[object, ...]) -> object:
+    job.thread, job.coroutine = threading.get_ident(), None
     try:
         with django.tended_connections():
             return function(*arguments)
@@ -59,11 +75,15 @@ def _call(function: Callable[..., object], arguments: tuple[object, ...]) -> obj
         raise RuntimeError(f"the handler raised {type(error).__name__}") from error
 
 
-async def within(seconds: float, running: Awaitable[object]) -> object:
+async def within(seconds: float, running: Awaitable[object], where: Callable[[], str]) -> object:
+    """`where` describes a place that the error's traceback does not show."""
     try:
         async with asyncio.timeout(seconds) as limit:
             return await running
     except TimeoutError as error:
-        if limit.expired():
-            raise TimeoutError(f"the handler ran past its timeout of {seconds:g}s") from error
-        raise
+        if not limit.expired():
+            raise
+        late = TimeoutError(f"the handler ran past its timeout of {seconds:g}s")
+        if place := where():
+            error.add_note(f"Its thread cannot be stopped, and is at:\n{place}")
+        raise late from error

@@ -17,18 +17,23 @@ from mqdelay._model.hooks import Hook
 from mqdelay._model.log_fields import message_fields
 from mqdelay._runtime.backoff import Backoff
 from mqdelay._runtime.read_ahead import LONGEST_WAIT_SECONDS, ReadAhead
+from mqdelay._runtime.supervision import Outage
+from mqdelay._runtime.tasks import start_task
 from mqdelay._worker.attempts import Attempts
 from mqdelay._worker.calls import ThreadCalls
 from mqdelay._worker.early import EarlyJobs
 from mqdelay._worker.handler import Handler
 from mqdelay._worker.job import Job
 from mqdelay._worker.quarantine import Quarantine, count_interruptions
+from mqdelay._worker.stalls import StallWatch
 from mqdelay._worker.ticker import Ticker
 
 _log = logging.getLogger("mqdelay")
 
 _SECONDS_TO_REMEMBER = 300.0
 _SECONDS_TO_CANCEL = 1.0
+_SECONDS_TO_LOSE_A_DELIVERY = 0.5  # Half of the shortest lease.
+_FEWEST_SPARE_THREADS = 16
 _SHARE_FOR_GIVING_BACK = 0.8  # Of the time after the grace period. The last acks need the rest.
 
 
@@ -39,16 +44,24 @@ class Consumer:
         self._handler = handler
         self._session = session = session_of(client)
         self._threads = None
+        # An attempt that times out keeps its thread, so a spare one takes over its slot.
+        self._spare_threads = max(handler.concurrency, _FEWEST_SPARE_THREADS) if handler.timeout else 0
+        self._no_threads = Outage(f"{handler} cannot start any attempt, and needs a restart")
         if not handler.is_async:
-            self._threads = ThreadCalls(session.new_executor(handler.concurrency, f"mqdelay {handler}"))
-        self._attempts = Attempts(handler, client, hooks, self._threads, ticker, lambda: self._stopping)
+            executor = session.new_executor(handler.concurrency + self._spare_threads, f"mqdelay {handler}")
+            self._threads = ThreadCalls(executor, self._thread_freed)
+        self._attempts = Attempts(
+            handler, client, hooks, self._threads, ticker, lambda: self._stopping, self._regain
+        )
+        self.watch = StallWatch(handler, lambda: list(self._running), self._has_backlog)
+        self.inbox = Inbox(handler.group, handler.topic.name)
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()
         self._task_name = f"mqdelay {handler}"
         self._quarantine = Quarantine.join(self)
         self._read_ahead = ReadAhead(handler.concurrency)
         self._subscription: Subscription | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._settling: dict[asyncio.Task[None], Job] = {}
         self._early = EarlyJobs(session.clock, self.enqueue)
         self._waiting: deque[Job] = deque()
         self._waiting_bytes = 0
@@ -60,13 +73,18 @@ class Consumer:
 
     @property
     def healthy(self) -> bool:
-        return not self._stopping and self._subscription is not None and self._subscription.healthy
+        is_up = not self._stopping and self._subscription is not None and self._subscription.healthy
+        return is_up and not self.watch.stalled and not self.out_of_threads
+
+    @property
+    def out_of_threads(self) -> bool:
+        return not self._stopping and self._slots() <= 0
 
     async def subscribe(self) -> None:
-        inbox = Inbox(self._handler.group, self._handler.topic.name)
         self._subscription = await self._session.use().subscribe(
-            inbox, self._handler.concurrency, self._receive
+            self.inbox, self._handler.concurrency, self._receive
         )
+        self._subscription.keep_while_blocked(self._started)
         if self._read_ahead.count:  # The first deliveries may come before `subscribe` returns.
             self._resize()
 
@@ -101,9 +119,7 @@ class Consumer:
                 continue
             job = same.pop()
             job.delivery = arrival.delivery
-            if expiry := self._unsettled.pop(job, None):
-                expiry.cancel()
-                self._settle(job)
+            self._settle_remembered(job)
         return strangers
 
     def enqueue(self, job: Job, *, first: bool = False) -> None:
@@ -133,7 +149,7 @@ class Consumer:
         successor = job.unstarted()
         if wait_ms:
             successor = successor.moved_to(max(successor.due_ms, self._session.clock.due_after(wait_ms)))
-        return self._spawn(self._replace(job, successor))
+        return self._spawn(job, self._replace(job, successor))
 
     def dispatch(self) -> None:
         while self._waiting and self._may_start(self._waiting[0]):
@@ -158,8 +174,27 @@ class Consumer:
             self._resize()
 
     def _may_start(self, job: Job) -> bool:
-        has_room = len(self._running) < self._handler.concurrency
-        return has_room and not self._stopping and self._quarantine.allows(job)
+        return len(self._running) < self._slots() and not self._stopping and self._quarantine.allows(job)
+
+    def _slots(self) -> int:
+        if not (self._threads and self._threads.abandoned):
+            return self._handler.concurrency
+        return self._handler.concurrency - max(0, len(self._threads.abandoned) - self._spare_threads)
+
+    def _thread_freed(self) -> None:
+        self._no_threads.end()
+        self._resize()
+        self.dispatch()
+
+    def _started(self) -> list[Delivery]:
+        """Safe on any thread."""
+        jobs = list(self._running) + list(self._settling.values())
+        return [job.delivery for job in jobs if job.started_at]
+
+    async def _has_backlog(self) -> bool:
+        stats = await self._session.backend.admin.stats([self.inbox], estimate=True)
+        ready = [one.ready for one in stats.groups or () if (one.group, one.topic) == self.inbox]
+        return ready != [0]  # A server that cannot count may well have some.
 
     def _start(self, job: Job) -> None:
         if job.delivery.held:
@@ -175,28 +210,37 @@ class Consumer:
         self._waiting_bytes -= len(job.delivery.envelope.body)
         return job
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = self._loop.create_task(work, name=self._task_name, context=self._context.copy())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+    def _spawn(self, job: Job, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = start_task(work, self._task_name, self._context.copy())
+        self._settling[task] = job
+        task.add_done_callback(self._settling.pop)
         return task
 
     async def _handle(self, job: Job) -> None:
-        started = time.monotonic()
         try:
+            if job not in self._running:  # An eager task begins inside `create_task`.
+                await asyncio.sleep(0)
+            started = time.monotonic()
             await self._attempts.make(job)
         except asyncio.CancelledError:
             if not self._stopping:  # At shutdown, `_close` gives it back.
                 self.put_back(job)
             raise
         else:
-            self._settle(job)
-            if self._read_ahead.note_run(time.monotonic() - started, len(job.delivery.envelope.body)):
+            seconds = time.monotonic() - started
+            if seconds > _SECONDS_TO_LOSE_A_DELIVERY and job.decided:
+                self._remember(job)
+                self._spawn(job, self._regain_and_settle(job))
+            else:
+                self._settle(job)
+            if self._read_ahead.note_run(seconds, len(job.delivery.envelope.body)):
                 self._resize()
         finally:
             self._running.pop(job, None)
             self._quarantine.forget(job)
             self.dispatch()
+            if self._spare_threads and self.out_of_threads:
+                self._no_threads.begin("all of its threads are in attempts that timed out and never ended")
 
     def _settle(self, job: Job) -> None:
         if not job.delivery.held:
@@ -204,7 +248,22 @@ class Consumer:
         elif job.successor is None:
             job.delivery.ack()
         else:
-            self._spawn(self._replace(job, job.successor))
+            self._spawn(job, self._replace(job, job.successor))
+
+    async def _regain_and_settle(self, job: Job) -> None:
+        await self._regain(job)
+        if job.delivery.held:
+            self._settle_remembered(job)
+
+    async def _regain(self, job: Job) -> None:
+        if self._subscription and time.monotonic() - job.received_at > _SECONDS_TO_LOSE_A_DELIVERY:
+            with suppress(MqdelayError):
+                await self._subscription.regain(job.delivery)
+
+    def _settle_remembered(self, job: Job) -> None:
+        if expiry := self._unsettled.pop(job, None):
+            expiry.cancel()
+            self._settle(job)
 
     def _remember(self, job: Job) -> None:
         if job.decided:
@@ -230,7 +289,8 @@ class Consumer:
 
     def _check_wait(self) -> None:
         self._wait_check = None
-        if not self._waiting or not self._read_ahead.count:
+        lacks_threads = self._slots() < self._handler.concurrency
+        if not self._waiting or not (self._read_ahead.count or lacks_threads):
             return
         if time.monotonic() - self._waiting[0].received_at < LONGEST_WAIT_SECONDS:
             self._wait_check = self._loop.call_later(LONGEST_WAIT_SECONDS, self._check_wait)
@@ -241,7 +301,7 @@ class Consumer:
 
     def _resize(self) -> None:
         if self._subscription and not self._stopping:
-            self._subscription.resize(self._handler.concurrency + self._read_ahead.count)
+            self._subscription.resize(self._slots() + self._read_ahead.count)
 
     def _put_back_waiting(self) -> None:
         waiting = [self._take_waiting() for _ in range(len(self._waiting))]
@@ -254,7 +314,7 @@ class Consumer:
             await asyncio.wait(tasks, timeout=left)
 
     def _unfinished_tasks(self) -> list[asyncio.Task[None]]:
-        return [task for task in [*self._tasks, *self._running.values()] if not task.done()]
+        return [task for task in [*self._settling, *self._running.values()] if not task.done()]
 
     async def _close(self, began: float, timeout: float) -> None:
         await self._cancel_handlers(min(_SECONDS_TO_CANCEL, timeout / 4))
@@ -266,12 +326,22 @@ class Consumer:
                 async with asyncio.timeout_at(began + timeout):
                     await self._subscription.close()
         await self._wait_for_tasks(began + timeout)
+        await self._wait_for_threads(began + timeout)
+        await self.watch.close()
         await self._quarantine.leave(self)
         for timer in [self._wait_check, *self._unsettled.values(), *self._early.timers.values()]:
             if timer:
                 timer.cancel()
         if self._threads:
             self._threads.close()
+
+    async def _wait_for_threads(self, deadline: float) -> None:
+        """They may still be using what the worker's lifespan opened."""
+        if self._threads and self._threads.abandoned:
+            _, left = await asyncio.wait(self._threads.abandoned, timeout=deadline - self._loop.time())
+            if left:
+                message = "%s stops with %d threads still in its handler"
+                _log.error(message, self._handler, len(left), extra=self._handler.log_fields)
 
     async def _cancel_handlers(self, seconds: float) -> None:
         if not (unfinished := dict(self._running)):

@@ -14,27 +14,26 @@ in_handler = ContextVar("in_handler", default=False)
 
 @contextmanager
 def containing_exits() -> Iterator[None]:
-    """Meanwhile, a task that a handler starts on this loop raises `RuntimeError` in place of exiting."""
-    loop = asyncio.get_running_loop()
-    applications = loop.get_task_factory()
+    """Meanwhile, a task that a handler starts on this loop raises `RuntimeError` in place of exiting.
 
-    def create_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> "asyncio.Future[Any]":
-        contained = _contain(work) if in_handler.get() and asyncio.iscoroutine(work) else work
-        task = (
-            applications(loop, contained, **options)
-            if applications
-            else asyncio.Task(contained, loop=loop, **options)
-        )
-        if contained is not work:  # If it is cancelled before it starts, nothing else closes it.
-            task.add_done_callback(lambda _: work.close())
+    It leaves the loop's task factory alone: that is the application's, and anyio inspects it.
+    """
+    loop: Any = asyncio.get_running_loop()
+    loops_own = loop.create_task
+
+    def create_task(coro: Any, **options: Any) -> Any:
+        if not (in_handler.get() and asyncio.iscoroutine(coro)):
+            return loops_own(coro, **options)
+        task = loops_own(_contain(coro), **options)
+        task.add_done_callback(lambda _: coro.close())  # If it is cancelled before it starts.
         return task
 
-    loop.set_task_factory(create_task)
+    loop.create_task = create_task
     try:
         yield
     finally:
-        if loop.get_task_factory() is create_task:
-            loop.set_task_factory(applications)
+        if loop.create_task is create_task:
+            loop.create_task = loops_own
 
 
 async def _contain(work: Coroutine[Any, Any, Any]) -> Any:

@@ -20,6 +20,13 @@ class Job:
     """Whether an attempt has ended, with a result that holds for any delivery of this copy."""
     successor: Envelope | None = None
     """What is to be stored in its place. None if it is only to be acked."""
+    started_at: float = 0
+    """When its attempt began, by `time.monotonic`. 0 until then."""
+    thread: int | None = None
+    coroutine: object = None
+    """With `thread`, where the user's code is running, so that its stack can be shown."""
+    reported: bool = False
+    """Whether it has been logged as stuck."""
 
     def unstarted(self) -> Envelope:
         """The successor that puts it back as it came."""

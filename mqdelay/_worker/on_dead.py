@@ -64,7 +64,7 @@ async def _call(
             # A thread cannot be stopped, so one that hangs must not be one of the handler's.
             thread = session_of(client).new_executor(1, f"mqdelay {handler} on_dead")
             with closing(ThreadCalls(thread)) as calls:
-                result = await calls.call(function, message, error)
+                result = await calls.call(job, function, message, error)
         if inspect.isawaitable(result):
             await result
     except KeyboardInterrupt:

@@ -36,8 +36,8 @@ class Pacer:
         error: BaseException | None = None
         while True:
             try:
-                while self._must_wait():
-                    yield from self._wait().__await__()
+                while self.must_wait():
+                    yield from self.wait().__await__()
             except asyncio.CancelledError as cancellation:
                 error = cancellation
             try:
@@ -57,14 +57,14 @@ class Pacer:
             except BaseException as thrown:
                 error = thrown
 
-    def _must_wait(self) -> bool:
+    def must_wait(self) -> bool:
         if self._turn_ends is None:
             self._turn_ends = time.monotonic() + _TURN_SECONDS
             self._loop.call_soon(self._end_turn)
             return False
         return time.monotonic() > self._turn_ends
 
-    async def _wait(self) -> None:
+    async def wait(self) -> None:
         self._break = self._break or self._loop.create_future()
         await asyncio.shield(self._break)
 

@@ -1,7 +1,7 @@
 import asyncio
 import logging
 import re
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from datetime import timezone
 from typing import Any, Protocol, TypeVar
@@ -23,6 +23,7 @@ from mqdelay._worker.handler import Handler, OnDead, check_function, is_async
 from mqdelay._worker.message import Message
 from mqdelay._worker.retry_waits import DEFAULT_RETRIES, Exponential, as_retry_waits
 from mqdelay._worker.schedule import Schedule, read_schedule
+from mqdelay._worker.stalls import watching
 from mqdelay._worker.ticker import Ticker
 
 _log = logging.getLogger("mqdelay")
@@ -48,7 +49,8 @@ class Worker:
     on the server, so a new name is a new group, and the old one goes on collecting messages.
 
     `lifespan` is an async context manager, or a function that returns one. It is entered before the
-    first handler starts, and left after the last one ends.
+    first handler starts, and left after the last one ends. A handler that cannot be stopped is waited
+    for until one `timeout` of the client after the grace period.
 
     `hooks` watch this worker's attempts, in addition to the hooks of the client that it runs on.
     """
@@ -77,8 +79,21 @@ class Worker:
 
     @property
     def healthy(self) -> bool:
-        """Whether it is running, with every subscription up and no background task failing."""
+        """Whether it is running, with every subscription up, no stall and no background task failing."""
         return bool(self._consumers) and all(one.healthy for one in self._consumers) and not any_crashed()
+
+    @property
+    def needs_restart(self) -> bool:
+        """Whether attempts that timed out, and never ended, have used up a plain handler's threads."""
+        return any(one.out_of_threads for one in self._consumers)
+
+    @property
+    def oldest_attempts(self) -> Mapping[str, float]:
+        """For each topic, the seconds that its oldest running attempt has run, or 0. Safe on any thread."""
+        seconds = dict.fromkeys(self._handlers, 0.0)
+        for one in self._consumers:
+            seconds[one.inbox.topic] = max(seconds[one.inbox.topic], one.watch.oldest_seconds)
+        return seconds
 
     def on(
         self,
@@ -97,8 +112,8 @@ class Worker:
         `concurrency` is how many run at once in each process: by default 64, or 16 for a plain `def`, which
         has a pool of that many threads.
 
-        `timeout` cancels an attempt that runs for longer, and counts it as failed. A plain `def` cannot
-        have one, since a thread cannot be stopped.
+        `timeout` cancels an attempt that runs for longer, and counts it as failed. The thread of a
+        plain `def` cannot be stopped, so it is left to run on, and another thread takes over its slot.
 
         `on_dead` is an async or plain function of the message and its error. It is called at least once,
         just before the dead letter is stored. If the body could not be read, `message.body` is the stored
@@ -175,10 +190,6 @@ class Worker:
         def register(function: Callable[[Message[Any]], R], /) -> Callable[[Message[Any]], R]:
             check_function(function, "a handler", 1, "one argument, the message")
             topic, awaits = topic_of(function), is_async(function)
-            if seconds is not None and not awaits:
-                raise InvalidArgument(
-                    "timeout= needs an `async def` handler, since a thread cannot be stopped"
-                )
             if topic.name in self._handlers:
                 fix = "give this job another name=" if schedule else "use another group"
                 raise InvalidArgument(f"group {self.group!r} already handles {topic.name!r}: {fix}")
@@ -226,6 +237,7 @@ class Worker:
                 Consumer(handler, client, hooks, tickers.get(topic))
                 for topic, handler in self._handlers.items()
             ]
+            stack.enter_context(watching([consumer.watch for consumer in consumers]))
             self._consumers += consumers
             try:
                 await for_each(consumers, Consumer.subscribe)

@@ -1,13 +1,14 @@
 """Workers for tests that need a process: the body says what to do, and a file says what was done."""
 
 import asyncio
+import ctypes
 import json
 import os
 import signal
 import sys
 import time
 
-from mqdelay import Worker
+from mqdelay import Reject, Worker
 
 worker = Worker("a")
 plain_worker = Worker("a")
@@ -36,6 +37,8 @@ def note(event, message):
 @worker.on("order", concurrency=8)
 async def obey(message):
     note("start", message)
+    if "deadlock" in message.body:
+        time.sleep(600)
     if "block" in message.body:
         await asyncio.sleep(0.01)
         time.sleep(message.body["block"])
@@ -54,5 +57,9 @@ async def obey(message):
 @plain_worker.on("order")
 def obey_plainly(message):
     note("start", message)
-    time.sleep(message.body["sleep"])
+    if "gil" in message.body:
+        ctypes.PyDLL(None).sleep(message.body["gil"])  # Unlike `time.sleep`, this keeps the GIL.
+    time.sleep(message.body.get("sleep", 0))
+    if message.body.get("reject"):
+        raise Reject("no")
     note("end", message)

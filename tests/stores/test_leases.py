@@ -62,7 +62,7 @@ async def test_repeating_a_replacement_leaves_the_successor_alone(mq, store):
     )
     [second] = (await store.exchange(request)).claimed
     assert (second.record, second.interruptions) == (b"next", 0)
-    assert (await store.exchange(request)).claimed == []
+    assert (await store.exchange(replace(request, token=request.token + 1))).claimed == []
     assert await store.holds([second.lease]) == {second.lease}
 
 

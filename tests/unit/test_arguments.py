@@ -196,7 +196,7 @@ def generator(message):
 @pytest.mark.parametrize(
     ("handler", "options", "cause"),
     [
-        (plain_handler, {"timeout": "1s"}, "thread cannot be stopped"),
+        (plain_handler, {"timeout": "0s"}, "longer than zero"),
         (async_handler, {"timeout": "0s"}, "longer than zero"),
         (async_handler, {"retry": "1s"}, "lists the waits"),
         (async_handler, {"retry": 3}, "lists the waits"),

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable, Sequence
 
 from mqdelay._model.errors import MqdelayError
@@ -13,13 +14,18 @@ _LOOKS_PER_LEASE = 8
 
 
 class StandbyRenewer:
-    """Renews the leases that are half spent, which happens only if their own loop has fallen behind."""
+    """Renews the leases that are half spent, which happens only if their own loop has fallen behind.
+
+    Once the loop has been blocked for a whole lease, it keeps only the messages whose handlers have started.
+    """
 
     def __init__(
         self, store: Store, lease_ms: int, subscriptions: Callable[[], Sequence[LeasedSubscription]]
     ) -> None:
         self._store = store
-        self._seconds = lease_ms / 1000 / _LOOKS_PER_LEASE
+        self._lease_seconds = lease_ms / 1000
+        self._asked_at: float | None = None
+        """When the loop was asked for a sign of life that it has not given yet."""
         self._subscriptions = subscriptions
         self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
@@ -36,11 +42,12 @@ class StandbyRenewer:
 
     def _watch(self, loop: asyncio.AbstractEventLoop) -> None:
         crash = Crash("standby lease renewals")
-        while not self._stopped.wait(self._seconds) and not loop.is_closed():
+        while not self._stopped.wait(self._lease_seconds / _LOOKS_PER_LEASE) and not loop.is_closed():
             try:
                 behind = [one for one in self._subscriptions() if one.half_spent()]
                 # After a crash it tries with nothing to renew too, to find out whether it works again.
                 if behind or crash.ongoing:
+                    self._ask_for_a_sign(loop)
                     asyncio.run(self._renew(behind))
                     crash.end()
             except MqdelayError:
@@ -48,6 +55,15 @@ class StandbyRenewer:
             except (Exception, asyncio.CancelledError) as error:
                 crash.begin(error)
         crash.end()
+
+    def _ask_for_a_sign(self, loop: asyncio.AbstractEventLoop) -> None:
+        if self._asked_at is None:
+            self._asked_at = time.monotonic()
+            loop.call_soon_threadsafe(setattr, self, "_asked_at", None)
+
+    def _is_blocked(self) -> bool:
+        asked_at = self._asked_at  # Half a lease had passed by then.
+        return asked_at is not None and time.monotonic() - asked_at > self._lease_seconds / 2
 
     async def _renew(self, subscriptions: Sequence[LeasedSubscription]) -> None:
         store = self._store.clone()
@@ -65,4 +81,6 @@ class StandbyRenewer:
     async def _renew_through(self, store: Store, subscriptions: Sequence[LeasedSubscription]) -> None:
         await store.connect()
         for subscription in subscriptions:
+            if self._is_blocked():
+                await subscription.release_unstarted(store)
             await subscription.renew_half_spent(store)

@@ -7,6 +7,7 @@ falls due again.
 Every call is atomic, ends within the timeout and raises only `MqdelayError`s. Times are the store's own.
 """
 
+import secrets
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -77,6 +78,8 @@ class Exchange:
     claims: int = 0
     lease_ms: int = 0
     """How long renewals and claims last. A renewal for 0 lets go."""
+    token: int = field(default_factory=lambda: 1 + secrets.randbits(62))
+    """Marks the copies that it claims, so that they can be found if the reply is lost."""
 
     def soonest(self) -> dict[str, int]:
         waits = [successor.wait_ms for successor in self.successors if not successor.dead]
@@ -156,6 +159,12 @@ class Store(Protocol):
         """A batch of a group's retries, or of what no group has yet. `after` is a time and a copy."""
 
     async def exchange(self, request: Exchange) -> Reply: ...
+
+    async def undo_claim(self, request: Exchange) -> None:
+        """Make due again what it claimed, if it was applied. That does not count as an interruption."""
+
+    async def leased_copy(self, inbox: Inbox, copy: int) -> Copy | None:
+        """A copy with its latest lease, whoever has that. It may be a dead letter."""
 
     async def holds(self, leases: Sequence[Lease]) -> set[Lease]:
         """Those whose copy has been neither withdrawn nor claimed by another."""

@@ -5,8 +5,8 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple
@@ -44,8 +44,14 @@ def to_successor(lease: Lease, envelope: Envelope, clock: Clock) -> Successor:
 
 
 class _Arrival(NamedTuple):
+    request: Exchange
     copies: Sequence[Copy]
     claimed_at: float
+
+
+def _attempt_of(envelope: Envelope) -> tuple[object, ...]:
+    """What stays the same while a message is handed out, put back or given up, but not retried."""
+    return envelope.id, envelope.origin_ms, envelope.attempt, envelope.body
 
 
 class LeasedDelivery:
@@ -100,6 +106,9 @@ class LeasedSubscription:
         self._groups = frozenset([inbox.group])
         self._held: dict[Lease, LeasedDelivery] = {}
         self._arrivals: deque[_Arrival] = deque()
+        self._unanswered: list[Exchange] = []
+        """Claims that may have been made, but whose copies never got here."""
+        self._started: Callable[[], Sequence[Delivery]] = list
         self._acks: list[LeasedDelivery] = []
         self._successors: dict[Lease, Envelope] = {}
         self._replacing: dict[Lease, asyncio.Future[None]] = {}
@@ -124,6 +133,23 @@ class LeasedSubscription:
     def resize(self, capacity: int) -> None:
         self._capacity = capacity
         self._changed.set()
+
+    def keep_while_blocked(self, started: Callable[[], Sequence[Delivery]]) -> None:
+        self._started = started
+
+    async def regain(self, delivery: Delivery) -> None:
+        """Share the lease of whoever has the copy now. The first of the two to settle it decides."""
+        assert isinstance(delivery, LeasedDelivery)
+        if delivery.held and time.monotonic() < delivery.renewed_at + self._lease_ms / 1000:
+            return
+        copy = await self._store.leased_copy(self.inbox, delivery.lease.copy)
+        if not copy or copy.lease in self._held or self.closed:
+            return
+        if _attempt_of(records.decode(self.inbox.topic, copy.record)) == _attempt_of(delivery.envelope):
+            self._forget(delivery.lease)
+            delivery.lease, delivery.held, delivery.renewed_at = copy.lease, True, time.monotonic()
+            self._held[copy.lease] = delivery
+            self._renew_at = min(self._renew_at, self._next_renewal(delivery.renewed_at))
 
     async def stop(self) -> None:
         self._stopped = True
@@ -171,7 +197,8 @@ class LeasedSubscription:
     def half_spent(self) -> list[LeasedDelivery]:
         """Safe on any thread. An ack that has not left needs its lease too."""
         before = time.monotonic() - self._lease_ms / 2000
-        return [one for one in list(self._held.values()) + self._acks if one.renewed_at < before]
+        held = [one for one in list(self._held.values()) if one.held]
+        return [one for one in held + self._acks if one.renewed_at < before]
 
     async def renew_half_spent(self, store: Store) -> None:
         """Safe on any thread, with a store of that thread's own."""
@@ -179,22 +206,37 @@ class LeasedSubscription:
         for start in range(0, len(deliveries), BATCH_SIZE):
             batch, sent_at = deliveries[start : start + BATCH_SIZE], time.monotonic()
             renewals = [delivery.lease for delivery in batch]
-            await store.exchange(Exchange(self.inbox, renewals=renewals, lease_ms=self._lease_ms))
+            reply = await store.exchange(Exchange(self.inbox, renewals=renewals, lease_ms=self._lease_ms))
             for delivery in batch:
-                delivery.renewed_at = sent_at
+                if delivery.lease not in reply.lost:
+                    delivery.renewed_at = sent_at
+
+    async def release_unstarted(self, store: Store) -> None:
+        """For another thread, while the event loop is blocked and can start nothing."""
+        started = set(self._started())
+        unstarted = [one for one in list(self._held.values()) if one.held and one not in started]
+        for delivery in unstarted:
+            delivery.held = False
+        self._renew_at = 0.0  # The loop forgets them at its next renewal.
+        clock = self._settings.clock
+        for start in range(0, len(unstarted), BATCH_SIZE):
+            batch = unstarted[start : start + BATCH_SIZE]
+            successors = [to_successor(one.lease, one.envelope, clock) for one in batch]
+            await store.exchange(Exchange(self.inbox, successors=successors))
 
     async def _step(self) -> None:
         await self._sleep()
         if self.closed:
             return
         try:
+            await self._undo_unanswered()
             await self._exchange(self._next_request())
         except Exception:
             self._unrenewed, self._renew_at, self._claim_at = [], 0.0, 0.0
             raise
 
     async def _sleep(self) -> None:
-        while not (self._acks or self._successors or self._unrenewed or self.closed):
+        while not (self._acks or self._successors or self._unrenewed or self._unanswered or self.closed):
             seconds = min(self._claim_at if self._room() else math.inf, self._renew_at) - time.monotonic()
             if seconds <= 0:
                 return
@@ -218,6 +260,9 @@ class LeasedSubscription:
     def _next_request(self) -> Exchange:
         now = time.monotonic()
         if now >= self._renew_at and not self._unrenewed:
+            for lease in [lease for lease, delivery in self._held.items() if not delivery.held]:
+                self._successors.pop(lease, None)
+                self._forget(lease)
             self._unrenewed = list(self._held)
             self._renew_at = self._next_renewal(now) if self._held else math.inf
         request = self._settlements()
@@ -247,17 +292,34 @@ class LeasedSubscription:
             self._claim_at = sent_at + min(LONGEST_SLEEP_MS, self._lease_ms / 2) / 1000
         elif not (request.acks or request.successors or request.renewals):
             return
-        reply = await self._store.exchange(request)
+        with self._undoing_on_failure(request):
+            reply = await self._store.exchange(request)
         self._note_settled(request, reply, sent_at)
         if reply.wait_ms is not None:
             # With nothing claimed, what is due is locked by another worker: asking at once would spin.
             wait_ms = max(0 if reply.claimed else 1, reply.wait_ms)
             self._claim_at = min(self._claim_at, sent_at + wait_ms / 1000)
         if reply.claimed:
-            self._arrivals.append(_Arrival(reply.claimed, sent_at))
+            self._arrivals.append(_Arrival(request, reply.claimed, sent_at))
             self._intake.start()
         if reply.groups is not None and not self._stopped:
             await self._note_groups(reply.groups)
+
+    @contextmanager
+    def _undoing_on_failure(self, request: Exchange) -> Iterator[None]:
+        """Or what it claimed would wait out a lease."""
+        try:
+            yield
+        except MqdelayError:
+            if request.claims:
+                self._unanswered.append(request)
+            raise
+
+    async def _undo_unanswered(self) -> None:
+        while self._unanswered:
+            await self._store.undo_claim(self._unanswered[0])
+            del self._unanswered[0]
+            self._claim_at = 0.0
 
     async def _note_groups(self, groups: frozenset[str]) -> None:
         if self.inbox.group in groups:
@@ -293,8 +355,10 @@ class LeasedSubscription:
 
     async def _take_in(self) -> None:
         await asyncio.sleep(0)  # A driver may send from a task of its own, which must go first.
+        request, copies, claimed_at = self._arrivals[0]
         try:
-            await self._accept(*self._arrivals[0])
+            with self._undoing_on_failure(request):
+                await self._accept(copies, claimed_at)
         finally:
             self._arrivals.popleft()
             self._changed.set()
@@ -332,6 +396,7 @@ class LeasedSubscription:
     async def _let_go(self) -> None:
         while self._acks or self._successors:
             await self._exchange(self._settlements())
+        await self._undo_unanswered()
         held = list(self._held)
         for start in range(0, len(held), BATCH_SIZE):
             await self._store.exchange(Exchange(self.inbox, renewals=held[start : start + BATCH_SIZE]))

@@ -1,5 +1,5 @@
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from mqdelay._contract.delivery import Delivery
 from mqdelay._model.clock import Clock
@@ -62,6 +62,12 @@ class MemorySubscription:
     def resize(self, capacity: int) -> None:
         self._capacity = capacity
         self.wake()
+
+    def keep_while_blocked(self, started: Callable[[], Sequence[Delivery]]) -> None:
+        """Nothing is ever taken back."""
+
+    async def regain(self, delivery: Delivery) -> None:
+        """Nothing is ever lost."""
 
     async def stop(self) -> None:
         with self._store.lock:

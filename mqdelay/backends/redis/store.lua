@@ -488,6 +488,32 @@ function verbs.exchange()
   return answer, claimed
 end
 
+function verbs.undo_claim()
+  local line = request.topic .. '/' .. request.group
+  local held = line .. '/held'
+  local after = through(held, now)
+  repeat
+    local page, undone = load_range(after, through(held, NEVER), request.batch_size), {}
+    for _, copy in ipairs(page) do
+      after = '(' .. copy.entry
+      if copy.token == request.token then
+        copy.line, copy.at, copy.token, copy.handouts = line, now, '0', copy.handouts - 1
+        table.insert(undone, copy)
+      end
+    end
+    save(undone)
+  until #page == 0
+  return true
+end
+
+function verbs.leased_copy()
+  local copy, line = load({ request.id })[1], request.topic .. '/' .. request.group
+  if copy and (copy.line == line .. '/held' or copy.line == line .. '/dead') then
+    return copy.token, with_records({ copy })
+  end
+  return false
+end
+
 function verbs.holds()
   local indexes = {}
   for _, copy in ipairs(load_leased(request.leases)) do

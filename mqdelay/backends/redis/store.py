@@ -1,6 +1,5 @@
 """The store's calls, each one run of `store.lua`."""
 
-import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -109,7 +108,6 @@ class RedisStore:
         return _stored(*page)
 
     async def exchange(self, request: Exchange) -> Reply:
-        token = 1 + secrets.randbits(62)
         answer, records = await self._run(
             "exchange",
             records=[successor.record for successor in request.successors],
@@ -121,19 +119,26 @@ class RedisStore:
             renewals=_columns(request.renewals),
             claims=request.claims,
             lease_ms=request.lease_ms,
-            token=str(token),
+            token=str(request.token),
             **self._notices(request.soonest()),
         )
         claimed = list(answer["claimed"])  # Lua writes an empty list as an empty object.
         return Reply(
             lost=list(set(request.renewals) - _chosen(request.renewals, answer["renewed"])),
             claimed=[
-                Copy(Lease(int(id), token), int(handouts), record)
+                Copy(Lease(int(id), request.token), int(handouts), record)
                 for id, handouts, record in zip(claimed[::2], claimed[1::2], records, strict=True)
             ],
             wait_ms=answer.get("wait"),
             groups=frozenset(answer["groups"]),
         )
+
+    async def undo_claim(self, request: Exchange) -> None:
+        await self._run("undo_claim", **request.inbox._asdict(), token=str(request.token))
+
+    async def leased_copy(self, inbox: Inbox, copy: int) -> Copy | None:
+        token, records = await self._run("leased_copy", **inbox._asdict(), id=f"{copy:016}")
+        return Copy(Lease(copy, int(token)), 0, records[0]) if token else None
 
     async def holds(self, leases: Sequence[Lease]) -> set[Lease]:
         positions, _ = await self._run("holds", leases=_columns(leases))

@@ -49,6 +49,12 @@ class RocketSubscription:
         self._capacity = capacity
         self._changed.set()
 
+    def keep_while_blocked(self, started: Callable[[], Sequence[Delivery]]) -> None:
+        """Every lease runs out."""
+
+    async def regain(self, delivery: Delivery) -> None:
+        """A lease knows when it has run out, and only its new holder has the handle."""
+
     async def stop(self) -> None:
         self._stopped = True
         self._changed.set()

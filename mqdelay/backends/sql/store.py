@@ -4,7 +4,6 @@ A message with an empty `group_name` has not been copied to its topic's inboxes 
 shared mode. What has to see all of its copies at once, as a cancel does, locks it alone.
 """
 
-import secrets
 from collections.abc import Iterable, Sequence
 from itertools import chain
 
@@ -168,7 +167,7 @@ class SqlStore:
                 Statement(f"SELECT group_name FROM {self._inboxes} WHERE topic = ?", [request.inbox.topic])
             )
         if request.claims:
-            statements += self._claim(request.inbox, request.claims, request.lease_ms)
+            statements += self._claim(request)
         # Losing a claim or an ack to a crash only repeats a delivery.
         results = await self._db.run(statements, "durable" if request.successors else "write")
 
@@ -185,6 +184,24 @@ class SqlStore:
             ]
             reply.wait_ms = min((wait for wait in waits if wait is not None), default=None)
         return reply
+
+    async def undo_claim(self, request: Exchange) -> None:
+        undo = f"""UPDATE {self._messages} SET wake_ms = @now, lease = NULL, handouts = handouts - 1
+            WHERE {_INBOX} AND dead = 0 AND wake_ms > @now AND wake_ms <= @now + :lease_ms
+                AND lease - id = :token"""
+        # The lock waits for the claim, if the server is still working on it.
+        statements = [*self._db.lock([request.inbox.topic]), Statement(undo, _claim_values(request))]
+        await self._db.run(statements, "write")
+
+    async def leased_copy(self, inbox: Inbox, copy: int) -> Copy | None:
+        rows = await self._db.read(
+            f"SELECT group_name, topic, lease, {self._record} FROM {self._messages} WHERE id = :copy",
+            copy=copy,
+        )
+        for group, topic, token, record in rows:
+            if (group, topic) == inbox and token is not None:
+                return Copy(Lease(copy, token), 0, record)
+        return None
 
     async def holds(self, leases: Sequence[Lease]) -> set[Lease]:
         held = f"{self._leased(leases)} AND withdrawn = 0"
@@ -290,7 +307,7 @@ class SqlStore:
             [lease_ms],
         )
 
-    def _claim(self, inbox: Inbox, limit: int, lease_ms: int) -> list[Statement]:
+    def _claim(self, request: Exchange) -> list[Statement]:
         live = f"{_INBOX} AND dead = 0"
         shared = f"EXISTS (SELECT 1 FROM {self._inboxes} WHERE topic = :topic AND group_name <> :group)"
         # A topic's only group needs no copy, and takes the message itself.
@@ -305,8 +322,7 @@ class SqlStore:
             # In one statement, so that what another worker is copying shows in one place or the other.
             f"SELECT {self._earliest(_UNCOPIED)} - @now, {self._earliest(live)} - @now",
         ]
-        values = {**inbox._asdict(), "limit": limit, "lease_ms": lease_ms, "token": secrets.randbits(62)}
-        return [Statement(step, values) for step in steps]
+        return [Statement(step, _claim_values(request)) for step in steps]
 
     def _earliest(self, condition: str) -> str:
         # Not min(): PostgreSQL reads every row for that if its statistics say that there are few.
@@ -343,6 +359,11 @@ class SqlStore:
         """No two copies have the same token, so the two lists need no pairing."""
         ids, tokens = (",".join([f"{number:d}" for number in column]) for column in zip(*leases, strict=True))
         return f"id {self._db.one_of(ids)} AND lease {self._db.one_of(tokens)}"
+
+
+def _claim_values(request: Exchange) -> dict[str, object]:
+    terms = {"limit": request.claims, "lease_ms": request.lease_ms, "token": request.token}
+    return {**request.inbox._asdict(), **terms}
 
 
 def _repeat(placeholder: str, items: Iterable[object]) -> str:

@@ -4,7 +4,10 @@ import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from mqdelay._contract.delivery import Delivery
 from mqdelay._model.errors import MqdelayError
+from mqdelay._runtime.batching import SharedCall
+from mqdelay._runtime.deadlines import deadline
 from mqdelay._runtime.supervision import BackgroundLoop
 from mqdelay.backends.rabbitmq.topology.resources import ResourceSet
 from mqdelay.backends.rabbitmq.transport.connector import Connector
@@ -34,6 +37,7 @@ class QueueSubscription:
         self._receive = receive
         self._reader: Reader | None = None
         self._changed = asyncio.Event()
+        self._ping = SharedCall(self._ask_the_broker)
         self._loop = BackgroundLoop(
             f"reader of {queue}", self._step, outage=f"Cannot read {queue}, and will keep trying"
         )
@@ -54,6 +58,15 @@ class QueueSubscription:
         self._capacity = capacity
         self._changed.set()
 
+    def keep_while_blocked(self, started: Callable[[], Sequence[Delivery]]) -> None:
+        """Heartbeats stop, and the broker takes everything back."""
+
+    async def regain(self, delivery: Delivery) -> None:
+        """It cannot be got back. But a connection that the broker has given up fails a round trip."""
+        if delivery.held:
+            async with deadline(self._connector.timeout, "the broker"):
+                await self._ping()
+
     async def stop(self) -> None:
         await self._loop.stop()
         if self._reader:
@@ -64,6 +77,10 @@ class QueueSubscription:
         await self._loop.stop()
         if self._reader:
             await self._reader.close()
+
+    async def _ask_the_broker(self) -> None:
+        if self._reader:
+            await self._reader.channel.request("basic_qos", prefetch_count=self._prefetch)
 
     async def _open(self, *, redeclare: bool) -> None:
         await self._connector.declare(self._resource_sets, again=redeclare)
@@ -80,7 +97,8 @@ class QueueSubscription:
 
     async def _consume(self, reader: Reader) -> None:
         self._prefetch = self._capacity
-        await reader.start(self._prefetch, _CONSUMER_ARGUMENTS)
+        # To the broker, a prefetch of 0 means no limit.
+        await (reader.start(self._prefetch, _CONSUMER_ARGUMENTS) if self._prefetch else reader.stop())
 
     async def _stays_idle(self, reader: Reader) -> bool:
         last_tag = reader.last_tag
