@@ -26,7 +26,13 @@ LONGEST_LANES = [
 ]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--eager", action="store_true", help="give every event loop eager tasks")
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "server: starts a container. It is added for the fixtures that do")
+    config.addinivalue_line("markers", "slow: takes seconds although it needs no server")
     config.addinivalue_line("markers", "targets(*names, where=None): the targets that a test applies to")
     config.addinivalue_line(
         "markers", "names(topics, groups): what a test uses, for servers that must be told"
@@ -52,8 +58,17 @@ def lane_of(item):
     return mark.args[0] if mark else None
 
 
+def needs_server(item):
+    if "target" in item.fixturenames:
+        return item.callspec.params["target"].server_key or "own_server" in item.fixturenames
+    return {"shared_server", "own_server"} & set(item.fixturenames)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Each lane's tests together, and the longest lanes first, so that none is left to run alone."""
+    for item in filter(needs_server, items):
+        item.add_marker("server")
+    # Each lane's tests together, and the longest lanes first, so that none is left to run alone.
     order = {lane: place for place, lane in enumerate(dict.fromkeys([*LONGEST_LANES, *map(lane_of, items)]))}
     items.sort(key=lambda item: (lane_of(item) is None, order[lane_of(item)]))
 
@@ -124,6 +139,20 @@ async def no_leaked_tasks():
     gc.collect(1)
     assert not asyncio.all_tasks() - {asyncio.current_task()}
     assert not unhandled
+
+
+@pytest.fixture(autouse=True, scope="session")
+def eager_tasks(request):
+    plain = asyncio.BaseEventLoop.__init__
+
+    def eager(loop):
+        plain(loop)
+        loop.set_task_factory(asyncio.eager_task_factory)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("--eager"):
+            patch.setattr(asyncio.BaseEventLoop, "__init__", eager)
+        yield
 
 
 @pytest.fixture(autouse=True)

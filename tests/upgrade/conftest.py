@@ -6,8 +6,8 @@ import pytest
 
 from tests.support import ROOT
 
-RELEASES = {"version-1": "026c58f"}
-"""Each stored format, and a commit that writes it."""
+RELEASES = {"0.1.0": "026c58f", "0.2.0": "ee59a1f"}
+"""Each release, and its commit. Both write format 1, and the first only a part of it."""
 
 
 @pytest.fixture(scope="session", params=RELEASES)
