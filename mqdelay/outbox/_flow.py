@@ -81,7 +81,7 @@ class Flow:
             await self._pump.stop()
             await self._watcher.stop()
             await cancel_and_wait(*self._sending)
-            await self._source.close()
+            await self._source.aclose()
 
     async def _watch(self) -> None:
         def wake() -> None:

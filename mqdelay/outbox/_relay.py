@@ -1,6 +1,6 @@
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from functools import partial
 
 from mqdelay._client import capture
@@ -8,7 +8,8 @@ from mqdelay._client.client import Client, session_of
 from mqdelay._contract.address import PasswordSource
 from mqdelay._contract.urls import Url
 from mqdelay._model.durations import Duration, to_timeout
-from mqdelay._model.errors import InvalidArgument
+from mqdelay._model.errors import InvalidArgument, MqdelayError
+from mqdelay.outbox._backlog import Backlog
 from mqdelay.outbox._flow import Flow
 from mqdelay.outbox._source import open_source
 
@@ -35,6 +36,17 @@ class Relay:
     def healthy(self) -> bool:
         """Whether it is running, and neither side failed when last tried."""
         return bool(self._flows or capture.active) and all(flow.healthy for flow in self._flows)
+
+    async def backlog(self) -> Backlog:
+        """Count the rows that wait, whether or not this relay is running. It changes nothing."""
+        if capture.active:
+            return Backlog()
+        # On a connection of its own, so that counting does not hold up the sending.
+        async with aclosing(self._open_source()) as source:
+            try:
+                return await source.backlog()
+            except MqdelayError:
+                return Backlog()
 
     @asynccontextmanager
     async def running(self, client: Client) -> AsyncIterator[None]:

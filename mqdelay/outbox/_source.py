@@ -17,6 +17,7 @@ from mqdelay._runtime.pool import Pool
 from mqdelay.backends.leases.store import BATCH_BYTES
 from mqdelay.backends.registry import module_for
 from mqdelay.backends.sql.database import Database, MissingTable, Mode, Rows, Statement
+from mqdelay.outbox._backlog import Backlog
 from mqdelay.outbox._table import COLUMNS, KEEP, NEVER_MS, Operation, Table, options_in
 
 if TYPE_CHECKING:
@@ -211,7 +212,13 @@ class Source(ABC):
             statements.append(Statement(delete))
         await self._run(statements, "durable")
 
-    async def close(self) -> None:
+    async def backlog(self) -> Backlog:
+        self._database.check_exists()
+        count = f"SELECT count(*) FROM {self._table.name} WHERE seq > 0"
+        [[(rows,)]] = await self._run([Statement(count)], "read")
+        return Backlog(rows)
+
+    async def aclose(self) -> None:
         await self._connections.close()
 
     async def _run(self, statements: Sequence[Statement], mode: Mode) -> list[Rows]:
