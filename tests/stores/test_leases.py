@@ -202,9 +202,9 @@ async def test_a_cancel_that_races_with_copying_reaches_every_copy(site, mq, sto
 
 async def test_a_newer_format_is_refused(site, store, target):
     if target.name == "redis":
-        await store._server.call("HSET", f"{store._server.prefix}meta", "version", 2)
+        await store._server.call("HSET", f"{store._server.prefix}meta", "version", 99)
     else:
-        await store._db.run([Statement(f"UPDATE {store._db.schema} SET version = 2")], "write")
+        await store._db.run([Statement(f"UPDATE {store._db.schema} SET version = 99")], "write")
     with pytest.raises(ConfigurationError, match="upgrade mqdelay"):
         await site.client()
 

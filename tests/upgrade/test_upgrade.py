@@ -51,6 +51,8 @@ async def test_messages_in_every_state_are_handled_whole(site, release):
     assert retry.attempt > 1
 
 
+# In SQL the format is newer, and test_sql_tables.py sees a released process refuse it.
+@pytest.mark.targets(where=lambda target: target.name not in ("sqlite", "postgres"))
 async def test_a_released_worker_handles_what_is_stored_today(site, mq, release):
     def fail(message):
         raise Retry("2s")

@@ -66,8 +66,8 @@ async def test_large_counts_are_estimated_on_request_and_small_ones_stay_exact(s
     assert not (await Admin(mq).stats(estimate=True)).estimated
     with psycopg.connect(server.url) as database:
         database.execute(f"""
-            INSERT INTO {namespace}_messages (topic, wake_ms, record) SELECT topic, wake_ms, record
-            FROM {namespace}_messages, generate_series(2, 50000) WHERE topic = 'order'""")
+            INSERT INTO mqdelay.{namespace}_messages (topic, wake_ms, record) SELECT topic, wake_ms, record
+            FROM mqdelay.{namespace}_messages, generate_series(2, 50000) WHERE topic = 'order'""")
 
     exact, estimate = await Admin(mq).stats(), await Admin(mq).stats(estimate=True)
     assert (exact.waiting_by_topic, exact.estimated) == ({"order": 50_000, "other": 7}, False)

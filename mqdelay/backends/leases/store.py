@@ -16,7 +16,6 @@ from mqdelay._contract.admin import Finding, GroupStats
 from mqdelay._model.envelope import Inbox
 from mqdelay._model.errors import ConfigurationError, Unavailable
 
-FORMAT_VERSION = 1
 BATCH_SIZE = 500
 BATCH_BYTES = 4 * 1024 * 1024
 """A batch ends with the record that takes it past this."""
@@ -222,8 +221,8 @@ def pass_on(notice: str, notify: Notify) -> None:
         notify(topic, int(wait_ms))
 
 
-def check_format(version: int, where: object) -> None:
-    if version > FORMAT_VERSION:
+def check_format(version: int, newest: int, where: object) -> None:
+    if version > newest:
         raise ConfigurationError(
-            f"{where} holds format {version}, and this release reads up to {FORMAT_VERSION}: upgrade mqdelay"
+            f"{where} holds format {version}, and this release reads up to {newest}: upgrade mqdelay"
         )

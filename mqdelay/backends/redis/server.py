@@ -22,8 +22,10 @@ from mqdelay._model.errors import ConfigurationError, Unavailable
 from mqdelay._runtime.backoff import Backoff
 from mqdelay._runtime.deadlines import deadline
 from mqdelay._runtime.pool import Pool, discard_unsent_on_close
-from mqdelay.backends.leases.store import FORMAT_VERSION, Declined, check_format
+from mqdelay.backends.leases.store import Declined, check_format
 from mqdelay.backends.redis.options import take_options
+
+FORMAT_VERSION = 1
 
 _Node = tuple[str, int]
 _CONNECTIONS = 4
@@ -201,7 +203,7 @@ class Server:
         try:
             await connection.open()
             version, _ = await connection.evaluate(_HELLO, *self._greeting())
-            check_format(int(version), self.address)
+            check_format(int(version), FORMAT_VERSION, self.address)
             await self._learn_nodes(connection)
         except BaseException:
             await connection.close()

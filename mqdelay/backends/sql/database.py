@@ -1,41 +1,22 @@
-"""Transactions on one namespace's tables, which are created on first use.
-
-A transaction is a list of statements that is known in advance. It takes one round trip, so a client that
-stalls cannot sit on its locks. In a statement, `@now` is the store's time in milliseconds.
-"""
+"""Transactions on one namespace's tables, which are created on first use."""
 
 import copy
-import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
+from contextlib import suppress
+from typing import ClassVar, Self
 
 from mqdelay._contract.address import Address
 from mqdelay._contract.admin import Finding
 from mqdelay._contract.backend import Settings
-from mqdelay._model.errors import ConfigurationError
+from mqdelay._model.errors import Unavailable
 from mqdelay._runtime import pool
 from mqdelay._runtime.deadlines import deadline
-from mqdelay.backends.leases.store import FORMAT_VERSION, Declined, Notify, check_format
+from mqdelay.backends.leases.store import Notify
+from mqdelay.backends.sql import tables
+from mqdelay.backends.sql.statements import Connection, MissingTable, Mode, Rows, Statement
 
-Rows = list[tuple[Any, ...]]
-Mode = Literal["read", "write", "durable"]
-"""A crash of the machine may undo the last plain writes, but not a durable one."""
-
-
-class Statement(NamedTuple):
-    text: str
-    values: Sequence[object] | Mapping[str, object] = ()
-    """For `?` or for `:name`."""
-
-
-class MissingTable(Declined):
-    """Before first use, or because someone has dropped it."""
-
-
-class Connection(pool.Connection, Protocol):
-    async def run(self, statements: Sequence[Statement], mode: Mode) -> list[Rows]:
-        """The rows of each statement."""
+__all__ = ["Database", "MissingTable", "Mode", "Rows", "Statement"]
 
 
 class Database(ABC):
@@ -45,14 +26,12 @@ class Database(ABC):
     skip_locked: ClassVar[str]
     table_options: ClassVar[str] = ""
 
-    def __init__(self, address: Address, settings: Settings, *, is_ledger: bool = False) -> None:
-        self._is_ledger = is_ledger
+    def __init__(self, address: Address, settings: Settings) -> None:
         self.address = address
         self.namespace = settings.namespace
         self.timeout = settings.timeout
         self.messages, self.inboxes, self.keys, self.entries, self.holds, self.schema = (
-            f'"{self.namespace}_{name}"'
-            for name in ("messages", "inboxes", "keys", "entries", "holds", "schema")
+            self.table(name) for name in ("messages", "inboxes", "keys", "entries", "holds", "schema")
         )
         self._make_pools()
 
@@ -63,6 +42,13 @@ class Database(ABC):
 
     @abstractmethod
     async def open(self) -> Connection: ...
+
+    @abstractmethod
+    def table(self, name: str) -> str:
+        """How a statement names one of `tables.TABLES`."""
+
+    @abstractmethod
+    async def find_tables(self, connection: Connection) -> tables.Found: ...
 
     @abstractmethod
     def lock(self, names: Iterable[str], *, shared: bool = False) -> list[Statement]:
@@ -94,6 +80,10 @@ class Database(ABC):
         """A clause that reads a part of the messages, and its share of them. None to read them all."""
         return None
 
+    def advice_on_rights(self) -> str:
+        """What to add to the error of a user who may not create the tables."""
+        return ""
+
     def check_exists(self) -> None:  # noqa: B027
         """Keep a look at a mistyped database from creating it, where connecting would."""
 
@@ -103,8 +93,12 @@ class Database(ABC):
 
     async def run(self, statements: Sequence[Statement], mode: Mode) -> list[Rows]:
         connections = self._readers if mode == "read" else self._writers
-        async with deadline(self.timeout, self.address), connections.borrow() as connection:
-            return await connection.run(statements, mode)
+        async with deadline(self.timeout, self.address):
+            with suppress(MissingTable):  # A new connection creates it again.
+                async with connections.borrow() as connection:
+                    return await connection.run(statements, mode)
+            async with connections.borrow() as connection:
+                return await connection.run(statements, mode)
 
     async def read(self, text: str, **values: object) -> Rows:
         return (await self.run([Statement(text, values)], "read"))[0]
@@ -139,86 +133,10 @@ class Database(ABC):
         return connection
 
     async def _prepare(self, connection: Connection) -> None:
-        # Looking first lets a user with no right to create tables use those that are there.
-        look = Statement(f"SELECT version, namespace FROM {self.schema}")
-        # An earlier release did not make these, and only a ledger misses them.
-        newer = [Statement(f"SELECT 1 FROM {table} LIMIT 0") for table in (self.entries, self.holds)]
-        try:
-            found, *_ = await connection.run([look, *(newer if self._is_ledger else [])], "read")
-        except MissingTable:
-            found = []
-        if not found:
-            found = await self._create(connection, look)
-        version, namespace = found[0]
-        check_format(version, self.address)
-        if namespace != self.namespace:
-            raise ConfigurationError(
-                f"{self.address} cannot tell namespace {self.namespace!r} from {namespace!r}: choose another"
-            )
-
-    async def _create(self, connection: Connection, look: Statement) -> Rows:
-        try:
-            return (await connection.run([*self.lock([""]), *self._create_tables(), look], "durable"))[-1]
-        except ConfigurationError as error:
-            if not self._is_ledger:
-                raise
-            raise ConfigurationError(
-                f"{error}. Give it the broker's URL, with that user in ?keys=. Then let this user "
-                f"select, insert, update and delete in {self.keys}, {self.entries} and {self.holds}"
-            ) from None
-
-    def _create_tables(self) -> list[Statement]:
-        definitions = [
-            f"""TABLE IF NOT EXISTS {self.messages} (
-                id {self.serial_type},
-                topic TEXT NOT NULL,
-                group_name TEXT NOT NULL DEFAULT '',
-                dead INTEGER NOT NULL DEFAULT 0,
-                wake_ms BIGINT NOT NULL,
-                lease BIGINT,
-                handouts INTEGER NOT NULL DEFAULT 0,
-                topic_key TEXT,
-                withdrawn INTEGER NOT NULL DEFAULT 0,
-                record {self.bytes_type} NOT NULL
-            ) {self.table_options}""",
-            f"""INDEX IF NOT EXISTS "{self.namespace}_bytime"
-                ON {self.messages} (topic, group_name, dead, wake_ms, id)""",
-            f"""INDEX IF NOT EXISTS "{self.namespace}_bykey"
-                ON {self.messages} (topic_key) WHERE topic_key IS NOT NULL""",
-            f"""TABLE IF NOT EXISTS {self.inboxes} (
-                topic TEXT NOT NULL,
-                group_name TEXT NOT NULL,
-                since_ms BIGINT NOT NULL,
-                PRIMARY KEY (topic, group_name)
-            )""",
-            f"""TABLE IF NOT EXISTS {self.keys} (
-                topic_key TEXT PRIMARY KEY,
-                first_version BIGINT NOT NULL,
-                last_version BIGINT NOT NULL,
-                lowest_current BIGINT NOT NULL,
-                expires_ms BIGINT NOT NULL
-            )""",
-            f'INDEX IF NOT EXISTS "{self.namespace}_byexpiry" ON {self.keys} (expires_ms)',
-            f"""TABLE IF NOT EXISTS {self.entries} (
-                topic_key TEXT PRIMARY KEY,
-                topic TEXT NOT NULL,
-                version BIGINT NOT NULL,
-                due_ms BIGINT NOT NULL,
-                message_id TEXT NOT NULL
-            )""",
-            f'INDEX IF NOT EXISTS "{self.namespace}_bydue" ON {self.entries} (topic, due_ms, topic_key)',
-            f"""TABLE IF NOT EXISTS {self.holds} (
-                version BIGINT NOT NULL,
-                topic_key TEXT NOT NULL,
-                until_ms BIGINT NOT NULL,
-                PRIMARY KEY (version, topic_key)
-            )""",
-            f"""TABLE IF NOT EXISTS {self.schema} (
-                namespace TEXT PRIMARY KEY, version INTEGER NOT NULL, identity TEXT NOT NULL
-            )""",
-        ]
-        stamp = Statement(
-            f"INSERT INTO {self.schema} SELECT ?, ?, ? WHERE NOT EXISTS (SELECT 1 FROM {self.schema})",
-            (self.namespace, FORMAT_VERSION, secrets.token_hex(8)),
-        )
-        return [*(Statement(f"CREATE {definition}") for definition in definitions), stamp]
+        # Another process may be creating the schema, and then another moving the tables.
+        for _ in range(2):
+            with suppress(Unavailable):
+                return await tables.prepare(self, connection)
+            if not await connection.is_alive():
+                break
+        return await tables.prepare(self, connection)

@@ -16,10 +16,13 @@ from mqdelay._runtime.deadlines import deadline
 from mqdelay.backends.leases.backend import StoreBackend
 from mqdelay.backends.leases.ledger import StoreLedger
 from mqdelay.backends.leases.store import NOTICE_MS, Notify
+from mqdelay.backends.sql import statements
 from mqdelay.backends.sql.database import Database, Statement
 from mqdelay.backends.sql.key_records import SqlKeyRecords
 from mqdelay.backends.sql.postgres_connection import Connection, connect
+from mqdelay.backends.sql.postgres_schema import Schema
 from mqdelay.backends.sql.store import SqlStore
+from mqdelay.backends.sql.tables import Found
 
 _SAMPLE_PAGES = 350
 _RISKS: dict[str, tuple[Literal["warning", "fault"], str]] = {
@@ -47,7 +50,9 @@ class Postgres(Database):
     table_options = "WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 20000)"
 
     def __init__(self, address: Address, settings: Settings, *, is_ledger: bool = False) -> None:
-        super().__init__(address, settings, is_ledger=is_ledger)
+        self._is_ledger = is_ledger
+        self._home = Schema(address, settings.namespace)
+        super().__init__(address, settings)
         self._conninfo = _take_conninfo(address, settings.timeout)
         self._channel = f"{self.namespace}_wake"
 
@@ -56,6 +61,27 @@ class Postgres(Database):
         password = await self.address.current_password() or None
         conninfo = psycopg.conninfo.make_conninfo(self._conninfo, password=password)
         return await connect(conninfo, self.address, self.timeout)
+
+    def table(self, name: str) -> str:
+        return self._home.table(name)
+
+    async def find_tables(self, connection: statements.Connection) -> Found:
+        return await self._home.find_tables(connection)
+
+    def advice_on_rights(self) -> str:
+        advice = ""
+        if self._is_ledger:
+            advice += (
+                ". Give it the broker's URL, with that user in ?keys=. Then let this user "
+                f"select, insert, update and delete in {self.keys}, {self.entries} and {self.holds}"
+            )
+        if not self._home.is_chosen:
+            advice += (
+                ". If this user may create tables but not a schema, have an administrator run "
+                f"`CREATE SCHEMA {self._home.name} AUTHORIZATION {self.address.user or 'the_user'}`, "
+                "or add ?schema=public to the URL"
+            )
+        return advice
 
     def lock(self, names: Iterable[str], *, shared: bool = False) -> list[Statement]:
         digests = (hashlib.sha256(f"{self.namespace} {name}".encode()).digest() for name in set(names))
@@ -81,8 +107,12 @@ class Postgres(Database):
         return [f"WITH moved AS (DELETE FROM {self.messages} WHERE {condition} RETURNING *) {insert}"]
 
     async def sample(self) -> tuple[str, float] | None:
-        size = "pg_relation_size(:name) / CAST(current_setting('block_size') AS INTEGER)"
-        [(pages,)] = await self.read(f"SELECT {size}", name=self.messages)
+        size = "pg_relation_size(quote_ident(:schema) || '.' || quote_ident(:name))"
+        [(pages,)] = await self.read(
+            f"SELECT {size} / CAST(current_setting('block_size') AS INTEGER)",
+            schema=self._home.name,
+            name=f"{self.namespace}_messages",
+        )
         if pages <= 2 * _SAMPLE_PAGES:
             return None
         share = _SAMPLE_PAGES / pages
@@ -107,6 +137,12 @@ class Postgres(Database):
             if value == "off":
                 fix = f"Set {name} = on in postgresql.conf, and wherever it is overridden"
                 findings.append(Finding(level, f"{name} is off: {harm}", fix))
+        if not self._home.is_chosen and await self.read(
+            "SELECT 1 WHERE :name = ANY(current_schemas(false))", name=self._home.name
+        ):
+            text = f"The schema {self._home.name} is on the search path, so Alembic would drop its tables"
+            fix = "If migrations run as this user: ALTER ROLE CURRENT_USER SET search_path = public"
+            findings.append(Finding("warning", text, fix))
         return findings
 
 

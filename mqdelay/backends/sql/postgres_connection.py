@@ -14,7 +14,7 @@ from mqdelay._model.errors import ConfigurationError, MqdelayError, Unavailable
 from mqdelay._runtime.deadlines import deadline
 from mqdelay._runtime.pool import discard_unsent_on_close
 from mqdelay.backends.leases.store import LONGEST_SLEEP_MS, Declined, Notify, pass_on
-from mqdelay.backends.sql.database import MissingTable, Mode, Rows, Statement
+from mqdelay.backends.sql.statements import MissingTable, Mode, Rows, Statement
 
 _NOW = "CAST(floor(extract(epoch FROM now()) * 1000) AS BIGINT)"
 _NAMED_VALUE = re.compile(r":(\w+)")
@@ -119,7 +119,7 @@ class Connection:
         text = f"{self._address}: {_first_line(error)}"
         if isinstance(error, errors.UndefinedTable):
             return MissingTable(text)
-        if isinstance(error, errors.InsufficientPrivilege | errors.InvalidSchemaName):
+        if isinstance(error, errors.InsufficientPrivilege):
             return ConfigurationError(f"{text}. Grant that, or run `mqdelay setup` as a user who has it")
         return Declined(text) if error.diag.severity_nonlocalized == "ERROR" else Unavailable(text)
 

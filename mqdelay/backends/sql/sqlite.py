@@ -13,10 +13,12 @@ from mqdelay._model.errors import ConfigurationError
 from mqdelay.backends.leases.backend import StoreBackend
 from mqdelay.backends.leases.ledger import StoreLedger
 from mqdelay.backends.leases.store import Notify
+from mqdelay.backends.sql import statements
 from mqdelay.backends.sql.database import Database, Statement
 from mqdelay.backends.sql.key_records import SqlKeyRecords
 from mqdelay.backends.sql.sqlite_connection import Connection
 from mqdelay.backends.sql.store import SqlStore
+from mqdelay.backends.sql.tables import INDEXES, TABLES, Found
 
 _OLDEST_VERSION = (3, 35)
 
@@ -26,7 +28,7 @@ def open_backend(address: Address, settings: Settings) -> Backend:
 
 
 def open_ledger(address: Address, settings: Settings) -> Ledger:
-    return StoreLedger(SqlKeyRecords(SQLite(address, settings, is_ledger=True)), settings.timeout)
+    return StoreLedger(SqlKeyRecords(SQLite(address, settings)), settings.timeout)
 
 
 class SQLite(Database):
@@ -37,8 +39,8 @@ class SQLite(Database):
     bytes_type = "BLOB"
     skip_locked = ""
 
-    def __init__(self, address: Address, settings: Settings, *, is_ledger: bool = False) -> None:
-        super().__init__(address, settings, is_ledger=is_ledger)
+    def __init__(self, address: Address, settings: Settings) -> None:
+        super().__init__(address, settings)
         name = address.path[1:]
         if not address.base_url.startswith("sqlite:///") or not name:
             raise ConfigurationError("name a file, as in sqlite:///relative.db or sqlite:////absolute.db")
@@ -50,6 +52,14 @@ class SQLite(Database):
 
     async def open(self) -> Connection:
         return Connection(self.path)
+
+    def table(self, name: str) -> str:
+        return f'"{self.namespace}_{name}"'
+
+    async def find_tables(self, connection: statements.Connection) -> Found:
+        [rows] = await connection.run([Statement("SELECT lower(name) FROM sqlite_master")], "read")
+        present = {name for name in (*TABLES, *INDEXES) if (f"{self.namespace}_{name}".lower(),) in rows}
+        return Found(present, self.schema, [])
 
     def check_exists(self) -> None:
         if not self.path.exists():

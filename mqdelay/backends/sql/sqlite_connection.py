@@ -16,7 +16,7 @@ from weakref import WeakSet
 from mqdelay._model.errors import ConfigurationError, MqdelayError, Unavailable
 from mqdelay._runtime.threads import threads
 from mqdelay.backends.leases.store import Declined
-from mqdelay.backends.sql.database import MissingTable, Mode, Rows, Statement
+from mqdelay.backends.sql.statements import MissingTable, Mode, Rows, Statement
 
 T = TypeVar("T")
 

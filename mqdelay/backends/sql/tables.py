@@ -1,0 +1,131 @@
+"""A namespace's tables: what they are, and how they are created and brought up to date."""
+
+import logging
+import secrets
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from mqdelay._model.errors import ConfigurationError
+from mqdelay.backends.leases.store import check_format
+from mqdelay.backends.sql.statements import Connection, Statement
+
+if TYPE_CHECKING:
+    from mqdelay.backends.sql.database import Database
+
+FORMAT_VERSION = 2
+
+TABLES = {
+    "messages": """(
+        id {db.serial_type},
+        topic TEXT NOT NULL,
+        group_name TEXT NOT NULL DEFAULT '',
+        dead INTEGER NOT NULL DEFAULT 0,
+        wake_ms BIGINT NOT NULL,
+        lease BIGINT,
+        handouts INTEGER NOT NULL DEFAULT 0,
+        topic_key TEXT,
+        withdrawn INTEGER NOT NULL DEFAULT 0,
+        record {db.bytes_type} NOT NULL
+    ) {db.table_options}""",
+    "inboxes": """(
+        topic TEXT NOT NULL,
+        group_name TEXT NOT NULL,
+        since_ms BIGINT NOT NULL,
+        PRIMARY KEY (topic, group_name)
+    )""",
+    "keys": """(
+        topic_key TEXT PRIMARY KEY,
+        first_version BIGINT NOT NULL,
+        last_version BIGINT NOT NULL,
+        lowest_current BIGINT NOT NULL,
+        expires_ms BIGINT NOT NULL
+    )""",
+    "entries": """(
+        topic_key TEXT PRIMARY KEY,
+        topic TEXT NOT NULL,
+        version BIGINT NOT NULL,
+        due_ms BIGINT NOT NULL,
+        message_id TEXT NOT NULL
+    )""",
+    "holds": """(
+        version BIGINT NOT NULL,
+        topic_key TEXT NOT NULL,
+        until_ms BIGINT NOT NULL,
+        PRIMARY KEY (version, topic_key)
+    )""",
+    "schema": "(namespace TEXT PRIMARY KEY, version INTEGER NOT NULL, identity TEXT NOT NULL)",
+}
+INDEXES = {
+    "bytime": "{db.messages} (topic, group_name, dead, wake_ms, id)",
+    "bykey": "{db.messages} (topic_key) WHERE topic_key IS NOT NULL",
+    "byexpiry": "{db.keys} (expires_ms)",
+    "bydue": "{db.entries} (topic, due_ms, topic_key)",
+}
+
+_log = logging.getLogger("mqdelay")
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    """What a database's catalog shows of a namespace."""
+
+    present: set[str]
+    """Names from `TABLES` and `INDEXES`."""
+    marker: str
+    """Where the `schema` table is now, if it is present."""
+    placing: list[Statement]
+    """Makes a place for the tables, and moves those that are elsewhere into it."""
+
+
+def upgrade_from_1(db: "Database") -> list[Statement]:
+    """These run once, when every table is in place."""
+    return [Statement(f"UPDATE {db.schema} SET version = 2")]
+
+
+async def prepare(db: "Database", connection: Connection) -> None:
+    """Changes only what is missing or old, so a user with no right to create tables can use them."""
+    found = await db.find_tables(connection)
+    version = await _read_version(db, connection, found)
+    missing = [name for name in (*TABLES, *INDEXES) if name not in found.present]
+    if version == FORMAT_VERSION and not missing and not found.placing:
+        return
+    statements = [*db.lock([""]), *found.placing, *(_create(db, name) for name in missing)]
+    if version is None:
+        stamp = (db.namespace, FORMAT_VERSION, secrets.token_hex(8))
+        statements.append(
+            Statement(
+                f"INSERT INTO {db.schema} SELECT ?, ?, ? WHERE NOT EXISTS (SELECT 1 FROM {db.schema})", stamp
+            )
+        )
+    elif version == 1:
+        # If another process has just upgraded, this breaks the primary key, and the caller looks again.
+        statements.append(Statement(f"INSERT INTO {db.schema} SELECT * FROM {db.schema} WHERE version > 1"))
+        statements += upgrade_from_1(db)
+    try:
+        await connection.run(statements, "durable")
+    except ConfigurationError as error:
+        raise ConfigurationError(f"{error}{db.advice_on_rights()}") from None
+    if version == FORMAT_VERSION and missing:
+        names = ", ".join(f"{db.namespace}_{name}" for name in missing)
+        _log.warning("%s had lost %s: created again. What a dropped table held is gone", db.address, names)
+
+
+async def _read_version(db: "Database", connection: Connection, found: Found) -> int | None:
+    if "schema" not in found.present:
+        return None
+    [rows] = await connection.run([Statement(f"SELECT version, namespace FROM {found.marker}")], "read")
+    if not rows:
+        return None
+    version, namespace = rows[0]
+    check_format(version, FORMAT_VERSION, db.address)
+    if namespace != db.namespace:
+        raise ConfigurationError(
+            f"{db.address} cannot tell namespace {db.namespace!r} from {namespace!r}: choose another"
+        )
+    return int(version)
+
+
+def _create(db: "Database", name: str) -> Statement:
+    if name in TABLES:
+        return Statement(f"CREATE TABLE IF NOT EXISTS {db.table(name)} {TABLES[name].format(db=db)}")
+    return Statement(f'CREATE INDEX IF NOT EXISTS "{db.namespace}_{name}" ON {INDEXES[name].format(db=db)}')
