@@ -3,13 +3,27 @@ PYTHON ?= python3
 DJANGO_PYTHON ?= python3.12
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+NEWEST_PYTHON ?= python3.15
+WITHOUT_SERVERS := --no-servers -n 8 --dist worksteal -q -rfE
 SCHEMA := mqdelay/backends/rocketmq
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: test test-lowest django6 lint chaos soak demo bench lock proto images
+.PHONY: check test test-newest test-lowest django6 lint chaos soak demo bench lock proto images
+
+check: $(INSTALLED)
+	$(MAKE) lint & $(BIN)/pytest $(WITHOUT_SERVERS) $(ARGS); tests=$$?; wait $$! && exit $$tests
 
 test: $(INSTALLED)
 	$(BIN)/pytest -n 5 --dist loadgroup --no-loadscope-reorder $(ARGS)
+
+test-newest: .venv-newest/.installed
+	.venv-newest/bin/pytest $(WITHOUT_SERVERS) $(ARGS)
+	.venv-newest/bin/pytest $(WITHOUT_SERVERS) --eager $(ARGS)
+
+.venv-newest/.installed: pyproject.toml requirements-dev.txt
+	test -x .venv-newest/bin/pip || $(NEWEST_PYTHON) -m venv .venv-newest
+	.venv-newest/bin/python -m pip install --quiet --disable-pip-version-check -r requirements-dev.txt -e .
+	@touch $@
 
 test-lowest: .venv-lowest/.installed
 	.venv-lowest/bin/python -m pytest @tests/lowest/selection.txt $(ARGS)

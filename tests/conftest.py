@@ -11,6 +11,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests import support
 from tests.support import Site, enter_server
 from tests.targets import all_targets
 
@@ -27,12 +28,12 @@ LONGEST_LANES = [
 
 
 def pytest_addoption(parser):
+    parser.addoption("--no-servers", action="store_true", help="leave out the tests that start a container")
     parser.addoption("--eager", action="store_true", help="give every event loop eager tasks")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "server: starts a container. It is added for the fixtures that do")
-    config.addinivalue_line("markers", "slow: takes seconds although it needs no server")
+    support.SERVERS_ALLOWED = not config.getoption("--no-servers")
     config.addinivalue_line("markers", "targets(*names, where=None): the targets that a test applies to")
     config.addinivalue_line(
         "markers", "names(topics, groups): what a test uses, for servers that must be told"
@@ -64,10 +65,9 @@ def needs_server(item):
     return {"shared_server", "own_server"} & set(item.fixturenames)
 
 
-@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    for item in filter(needs_server, items):
-        item.add_marker("server")
+    if not support.SERVERS_ALLOWED:  # Those that ask for one only as they run are skipped then.
+        items[:] = [item for item in items if not needs_server(item)]
     # Each lane's tests together, and the longest lanes first, so that none is left to run alone.
     order = {lane: place for place, lane in enumerate(dict.fromkeys([*LONGEST_LANES, *map(lane_of, items)]))}
     items.sort(key=lambda item: (lane_of(item) is None, order[lane_of(item)]))

@@ -20,6 +20,7 @@ from mqdelay._model.envelope import Inbox
 from mqdelay.admin import Admin
 
 ROOT = Path(__file__).parent.parent
+SERVERS_ALLOWED = True
 
 
 def enter_server(stack, server):
@@ -29,6 +30,8 @@ def enter_server(stack, server):
 
 @contextmanager
 def skip_without_engine():
+    if not SERVERS_ALLOWED:
+        pytest.skip("needs a server")
     try:
         yield
     except NoEngine as error:

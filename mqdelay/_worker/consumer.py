@@ -42,7 +42,7 @@ class Consumer:
         self, handler: Handler, client: Client, hooks: Sequence[Hook], ticker: Ticker | None
     ) -> None:
         self._handler = handler
-        self._session = session = session_of(client)
+        self.session = session = session_of(client)
         self._threads = None
         # An attempt that times out keeps its thread, so a spare one takes over its slot.
         self._spare_threads = max(handler.concurrency, _FEWEST_SPARE_THREADS) if handler.timeout else 0
@@ -81,7 +81,7 @@ class Consumer:
         return not self._stopping and self._slots() <= 0
 
     async def subscribe(self) -> None:
-        self._subscription = await self._session.use().subscribe(
+        self._subscription = await self.session.use().subscribe(
             self.inbox, self._handler.concurrency, self._receive
         )
         self._subscription.keep_while_blocked(self._started)
@@ -93,7 +93,7 @@ class Consumer:
 
         Whatever the server does, it takes no longer than that and the client's timeout.
         """
-        grace_ends, timeout = self._loop.time() + grace, self._session.timeout
+        grace_ends, timeout = self._loop.time() + grace, self.session.timeout
         self._stopping = True
         try:
             if self._subscription:
@@ -148,7 +148,7 @@ class Consumer:
         """Replacing a message with itself, unlike letting it go, does not count as an interruption."""
         successor = job.unstarted()
         if wait_ms:
-            successor = successor.moved_to(max(successor.due_ms, self._session.clock.due_after(wait_ms)))
+            successor = successor.moved_to(max(successor.due_ms, self.session.clock.due_after(wait_ms)))
         return self._spawn(job, self._replace(job, successor))
 
     def dispatch(self) -> None:
@@ -192,7 +192,7 @@ class Consumer:
         return [job.delivery for job in jobs if job.started_at]
 
     async def _has_backlog(self) -> bool:
-        stats = await self._session.backend.admin.stats([self.inbox], estimate=True)
+        stats = await self.session.backend.admin.stats([self.inbox], estimate=True)
         ready = [one.ready for one in stats.groups or () if (one.group, one.topic) == self.inbox]
         return ready != [0]  # A server that cannot count may well have some.
 

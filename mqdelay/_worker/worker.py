@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 from zoneinfo import ZoneInfo
 
 from mqdelay._client.client import Client, session_of
+from mqdelay._client.session import Session
 from mqdelay._model.durations import Duration, to_ms, to_timeout
 from mqdelay._model.envelope import Inbox
 from mqdelay._model.errors import InvalidArgument
@@ -253,3 +254,8 @@ class Worker:
                     await asyncio.gather(*(consumer.drain(grace_seconds) for consumer in consumers))
                 finally:
                     self._consumers = [other for other in self._consumers if other not in consumers]
+
+
+def running_on(worker: Worker) -> Session | None:
+    """The session of the client that it runs on, if it is running. Safe on any thread."""
+    return next((one.session for one in worker._consumers), None)

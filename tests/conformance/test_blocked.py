@@ -20,7 +20,7 @@ def impatient(url):
 
 
 async def is_empty(mq):
-    [group] = (await Admin(mq).stats()).groups
+    [group] = (await Admin(mq).stats("a", "order")).groups
     return not group.ready
 
 
