@@ -21,7 +21,7 @@ PUBLIC_NAMES = {
     "mqdelay.admin": """Admin BlockingAdmin DeadLetter Finding GroupStats KeptStats KeptTally PendingList
         Stats Tally""",
     "mqdelay.hooks": "Hook Outcome Publication Run",
-    "mqdelay.outbox": "AsyncOutbox Outbox Relay",
+    "mqdelay.outbox": "AsyncOutbox Backlog Outbox Relay",
     "mqdelay.testing": "BlockingVirtualClient Run VirtualClient",
 }
 
