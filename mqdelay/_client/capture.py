@@ -28,11 +28,20 @@ class Cancel(NamedTuple):
     key: str
 
 
+class Reschedule(NamedTuple):
+    topic: str
+    key: str
+    due_ms: int
+
+
+Change = Envelope | Cancel | Reschedule
+
+
 @dataclass(eq=False)
 class OutboxWrite:
     """One call of an outbox, which takes effect only if its transaction commits."""
 
-    operations: Sequence[Envelope | Cancel]
+    operations: Sequence[Change]
     committed: bool = False
     order: int = field(default_factory=_order.__next__)
 
@@ -61,7 +70,10 @@ class Capture(ABC):
         """Run a blocking client's call on the stand-in for its session."""
 
     @abstractmethod
-    def _apply(self, operation: Envelope | Cancel) -> None: ...
+    def _apply(self, operation: Change) -> None: ...
+
+    def check(self, change: Change) -> None:  # noqa: B027
+        """Raise for an outbox's write that the backend under test would refuse."""
 
     def relay(self) -> None:
         """Apply the outbox writes that have been committed since the last call."""
