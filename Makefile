@@ -1,6 +1,4 @@
 PYTHON ?= python3
-# Django 6 needs Python 3.12 or later.
-DJANGO_PYTHON ?= python3.12
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 NEWEST_PYTHON ?= python3.15
@@ -8,7 +6,7 @@ WITHOUT_SERVERS := --no-servers -n 8 --dist worksteal -q -rfE
 SCHEMA := mqdelay/backends/rocketmq
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: check test test-newest test-lowest django6 lint chaos soak demo bench lock proto images
+.PHONY: check test test-newest test-lowest newest lint chaos soak demo bench lock proto images
 
 check: $(INSTALLED)
 	$(MAKE) lint & $(BIN)/pytest $(WITHOUT_SERVERS) $(ARGS); tests=$$?; wait $$! && exit $$tests
@@ -16,9 +14,12 @@ check: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest -n 5 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
-test-newest: .venv-newest/.installed
+test-newest: newest
 	.venv-newest/bin/pytest $(WITHOUT_SERVERS) $(ARGS)
 	.venv-newest/bin/pytest $(WITHOUT_SERVERS) --eager $(ARGS)
+
+# It has Django 6 too, which needs Python 3.12 or later.
+newest: .venv-newest/.installed
 
 .venv-newest/.installed: pyproject.toml requirements-dev.txt
 	test -x .venv-newest/bin/pip || $(NEWEST_PYTHON) -m venv .venv-newest
@@ -34,15 +35,6 @@ test-lowest: .venv-lowest/.installed
 	$(BIN)/python -c '$(SITE_PACKAGES)' > "$$(.venv-lowest/bin/python -c '$(SITE_PACKAGES)')/tools.pth"
 	.venv-lowest/bin/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts \
 		$$($(BIN)/python tests/lowest/pins.py)
-	@touch $@
-
-django6: .venv-django6/.installed
-
-# The tests run Django's own commands in it, so it needs no test tools.
-.venv-django6/.installed: $(INSTALLED)
-	$(DJANGO_PYTHON) -m venv --clear --without-pip .venv-django6
-	$(BIN)/python -m pip --python .venv-django6/bin/python install --quiet --disable-pip-version-check \
-		--no-compile --constraint requirements-dev.txt 'django>=6' -e .
 	@touch $@
 
 lint: $(INSTALLED)

@@ -18,9 +18,9 @@ EXAMPLE = ROOT / "examples/django_trials"
 
 @pytest.fixture
 def django6():
-    python = ROOT / ".venv-django6/bin/python"
+    python = ROOT / ".venv-newest/bin/python"
     if not python.exists() and not os.environ.get("CI"):
-        pytest.skip("needs Django 6: run `make django6`")
+        pytest.skip("needs Django 6: run `make newest`")
     return python
 
 

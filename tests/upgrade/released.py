@@ -65,6 +65,24 @@ async def use_keys(url):
     print("null")
 
 
+async def leave_options_and_a_tick(url):
+    """Needs 0.2.0. Prints the new due time of the postponed message."""
+    worker = Worker("a")
+    worker.on("order")(lambda message: None)
+    worker.every("5s", name="job")(lambda message: None)
+    async with Client(url) as mq:
+        async with worker.running(mq):
+            pass
+        for key in ("postponed, then cancelled", "postponed"):
+            await mq.publish("order", key, key=key, delay="3s")
+            due_at = (await mq.reschedule("order", key=key, delay="5s")).due_at
+        await mq.cancel("order", key="postponed, then cancelled")
+        for body in ("first", "second"):
+            await mq.publish("order", body, key="once", delay="3s", replace=False)
+        await mq.publish("order", "expired", expires="1ms")
+    print(json.dumps(due_at.isoformat()))
+
+
 async def leave_outbox_rows(url):
     if url.startswith("sqlite"):
         connection = sqlite3.connect(url.removeprefix("sqlite:///"))

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from datetime import UTC, datetime
 
 import pytest
 
@@ -53,6 +54,22 @@ async def test_messages_in_every_state_are_handled_whole(site, release):
 
 # In SQL the format is newer, and test_sql_tables.py sees a released process refuse it.
 @pytest.mark.targets(where=lambda target: target.name not in ("sqlite", "postgres"))
+@pytest.mark.names(topics=["order", "every.a.job"])
+@pytest.mark.parametrize("release", ["0.2.0"], indirect=True)
+@pytest.mark.targets("sqlite", "postgres", "redis", "rabbitmq-4.3", "rocketmq")
+async def test_postponements_options_and_a_periodic_job_go_on(site, release):
+    due_at = datetime.fromisoformat(await run_on(release, "leave_options_and_a_tick", site.url))
+    await asyncio.sleep((due_at - datetime.now(UTC)).total_seconds() + 0.5)
+    seen, ticks, started = Recorder(), [], datetime.now(UTC)
+    seen.worker.every("5s", name="job")(lambda message: ticks.append(message.first_due_at))
+    await site.run(seen.worker)
+    await seen.wait_for(2)
+    assert sorted(await seen.up_to_now(await site.client())) == ["first", "postponed"]
+    assert [message.due_at for message in seen.messages if message.body == "postponed"] == [due_at]
+    await eventually(lambda: len(ticks) >= 2)
+    assert min(ticks) < started < max(ticks) and len(set(ticks)) == len(ticks)
+
+
 async def test_a_released_worker_handles_what_is_stored_today(site, mq, release):
     def fail(message):
         raise Retry("2s")
