@@ -68,6 +68,7 @@ class Consumer:
         self._running: dict[Job, asyncio.Task[None]] = {}
         self._unsettled: dict[Job, asyncio.TimerHandle] = {}
         """Attempts that ended while their delivery was lost, kept for a while in case it comes back."""
+        self._subscribed_ms = session.clock.now_ms()
         self._stopping = False
         self._wait_check: asyncio.TimerHandle | None = None
 
@@ -156,7 +157,7 @@ class Consumer:
             self._start(self._take_waiting())
 
     def _receive(self, delivery: Delivery) -> None:
-        job = Job(delivery, count_interruptions(delivery), time.monotonic())
+        job = Job(delivery, count_interruptions(delivery, self._subscribed_ms), time.monotonic())
         if not job.interruptions:
             self.enqueue(job)
         elif not self._stopping:

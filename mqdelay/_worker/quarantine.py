@@ -21,6 +21,7 @@ _log = logging.getLogger("mqdelay")
 
 # In interruptions. Fewer than the first are everyday deploys and outages.
 _SUSPECT, _PRIME_SUSPECT, FATAL_INTERRUPTIONS = 3, 5, 7
+_BENEFIT_OF_THE_DOUBT = 4
 _GROWTH_PER_SECOND = 4
 _TURN_MS = 1000
 # Lets the last acks leave, and the other suspects arrive, before the process may die.
@@ -40,11 +41,15 @@ class Member(Protocol):
     def dispatch(self) -> None: ...
 
 
-def count_interruptions(delivery: Delivery) -> int:
+def count_interruptions(delivery: Delivery, subscribed_ms: int) -> int:
     """Lost connections alone can run the server's count up, so it never convicts a message by itself."""
-    carried = delivery.envelope.interruptions
-    count = carried + delivery.interruptions
-    return count if carried >= _PRIME_SUSPECT else min(count, _PRIME_SUSPECT)
+    carried, counted = delivery.envelope.interruptions, delivery.interruptions
+    if carried < _PRIME_SUSPECT:
+        return min(carried + counted, _PRIME_SUSPECT)
+    # A crash leads to a restart. A worker that has been here all along has seen no sign of one.
+    if subscribed_ms < delivery.envelope.due_ms:
+        counted = max(0, counted - _BENEFIT_OF_THE_DOUBT)
+    return carried + counted
 
 
 class Quarantine:

@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -78,6 +80,32 @@ async def test_what_was_released_during_a_block_runs_once_when_the_block_ends(si
     seen = await site.record(url=url, act=lambda message: message.body == 0 and time.sleep(2))
     await seen.wait_for(20)
     assert sorted(await seen.up_to_now(mq, "1s")) == list(range(20))
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+@pytest.mark.targets("sqlite")
+async def test_only_a_worker_that_has_restarted_takes_two_lost_leases_for_crashes(site, mq, restarted):
+    await declare(mq)
+    store, finish = mq._session.backend._store, asyncio.Event()
+    seen = Recorder(act=lambda message: finish.wait(), concurrency=1)
+    if not restarted:
+        await site.run(seen.worker)
+        await mq.publish("order", "keeps it busy")
+        await seen.wait_for(1)
+    suspect = replace(mq._session.seal(Outgoing("order", "suspect")), interruptions=5)
+    await mq._session.send(suspect)
+    for _ in range(2):
+        await eventually(partial(claim_for_a_moment, store))
+    finish.set()
+    if restarted:
+        await site.run(seen.worker)
+        assert "worker died 7 times" in (await wait_for_dead(mq, 1))[0].error
+    else:
+        assert await seen.wait_for(2) == ["keeps it busy", "suspect"]
+
+
+async def claim_for_a_moment(store):
+    return (await store.exchange(Exchange(Inbox("a", "order"), claims=1, lease_ms=1))).claimed
 
 
 @pytest.mark.targets("postgres", "redis")

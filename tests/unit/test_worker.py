@@ -158,10 +158,11 @@ async def exits_in_a_task_group(message):
     ids=["task group", "task", "gather", "wait_for", "thread"],
 )
 async def test_an_exit_in_anything_that_the_handler_awaits_is_a_failed_attempt(handler):
+    create_task = asyncio.get_running_loop().create_task
     async with VirtualClient(worker_for(handler, retry=["1s"])) as mq:
         await mq.publish("order", 1)
         assert [run.outcome for run in await mq.advance("1m")] == ["retry", "dead"]
-    assert asyncio.get_running_loop().get_task_factory() is None
+    assert asyncio.get_running_loop().create_task == create_task
 
 
 async def awaiting(start):
