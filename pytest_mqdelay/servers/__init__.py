@@ -7,7 +7,7 @@ except ModuleNotFoundError as error:
 
     raise ConfigurationError(
         f"servers for tests need {error.name}: install mqdelay with its extra, mqdelay[testing]"
-    ) from error
+    ) from None
 from pytest_mqdelay.servers._postgres import Postgres
 from pytest_mqdelay.servers._rabbitmq import RabbitMQ
 from pytest_mqdelay.servers._redis import Redis
