@@ -57,7 +57,7 @@ _MEMORY = ["mqdelay-heap", "mqdelay-wheel"]
 
 PARTS = {
     "targets": [
-        Step("burst", [*_RABBITMQ, "pika", "aio-pika"], runs=7),
+        Step("burst", [*_RABBITMQ, "mqdelay-tuned", "pika", "aio-pika"], runs=7),
         Step("burst", ["celery"]),
         Step("round-delay", [*_RABBITMQ, "pika", "aio-pika"], runs=3),
         Step("blocking", ["mqdelay-blocking", "celery"], runs=7),

@@ -57,6 +57,7 @@ CONTENDERS = {
         _peer("pika", "pika loop, same ladder", "rabbitmq", "pika_loop", setup=DECLARE_LADDER),
         _peer("aio-pika", "aio-pika, same ladder", "rabbitmq", "aio_pika_ladder", setup=DECLARE_LADDER),
         _peer("celery", "Celery", "rabbitmq", worker=_CELERY),
+        _ours("tuned", "rabbitmq-tuned"),
         _ours("rabbitmq-4.0", "rabbitmq-4.0"),
         _ours("ahead-4.0", "rabbitmq-4.0", "mqdelay, ahead=100ms", options="ahead=100ms"),
         _peer("plugin", "aio-pika with the plugin", "rabbitmq-4.0", "aio_pika_plugin"),
@@ -100,6 +101,7 @@ CONTENDERS = {
 
 SERVER_LABELS = {
     "rabbitmq": "RabbitMQ 4.3",
+    "rabbitmq-tuned": "RabbitMQ 4.3, tuned",
     "rabbitmq-4.0": "RabbitMQ 4.0",
     "redis": "Redis",
     "redis-expiry": "Redis",

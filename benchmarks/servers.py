@@ -54,6 +54,7 @@ def _rocketmq():
 
 _KINDS = {
     "rabbitmq": (lambda: RabbitMQ("4.3"), _vhost),
+    "rabbitmq-tuned": (lambda: RabbitMQ("4.3", tuned=True), _vhost),
     "rabbitmq-4.0": (lambda: RabbitMQ("4.0", plugin_file=PLUGIN_FILE), _vhost),
     "redis": (Redis, _flushed),
     "redis-expiry": (lambda: Redis("--notify-keyspace-events", "Ex"), _flushed),

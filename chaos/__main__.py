@@ -12,7 +12,21 @@ from chaos.run import Result, run
 from chaos.scenarios import CHAOS, SCENARIOS, SOAK
 
 EXAMPLES = 5
-WORST_OF = ("recovery", "hold-up", "lateness")
+WORST_OF = ("recovery", "hold-up", "lateness", "stall")
+
+_log = logging.getLogger("chaos")
+
+
+def attempt(name: str, seed: int, out: Path) -> Result | None:
+    """A scenario that breaks down must not cost the results of the others."""
+    try:
+        result = run(SCENARIOS[name], seed, out / name)
+    except Exception:
+        _log.exception("%s did not finish", name)
+        return None
+    broken = {kind: len(cases) for kind, cases in result.violations.items() if cases}
+    _log.info("%s: %s %s", name, f"FAILED {broken}" if broken else "passed", result.figures)
+    return result
 
 
 def report(results: dict[str, Result]) -> None:
@@ -38,24 +52,31 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m chaos", epilog=f"Scenarios: {', '.join(SCENARIOS)}")
     parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help="by default, all but the soaks")
     parser.add_argument("--soak", action="store_true", help="run the soaks, side by side")
+    parser.add_argument("--jobs", "-j", type=int, metavar="N", help="run this many scenarios side by side")
     parser.add_argument("--seed", type=int, default=1, help="fixes the order and the length of the faults")
     parser.add_argument("--out", type=Path, help="for histories and logs; by default a temporary folder")
     options = parser.parse_args()
     names = options.scenarios or list(SOAK if options.soak else CHAOS)
     if unknown := set(names) - set(SCENARIOS):
         parser.error(f"no scenario {', '.join(unknown)}: choose from {', '.join(SCENARIOS)}")
+    if options.jobs is not None and options.jobs < 1:
+        parser.error("--jobs takes 1 or more")
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that containers are removed.
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
-    logging.getLogger("chaos").setLevel(logging.INFO)
+    _log.setLevel(logging.INFO)
     out = (options.out or Path(tempfile.mkdtemp(prefix="mqdelay-chaos-"))).resolve()
     print(f"Seed {options.seed}; histories and logs are in {out}", flush=True)
-    with ThreadPoolExecutor(len(names)) as threads:
-        each = threads.map if options.soak else map
-        outcomes = each(lambda name: run(SCENARIOS[name], options.seed, out / name), names)
-        results = dict(zip(names, outcomes, strict=True))
-    report(results)
-    return any(any(result.violations.values()) for result in results.values())
+    jobs = options.jobs or (len(names) if options.soak else 1)
+    with ThreadPoolExecutor(jobs) as threads:
+        each = threads.map if jobs > 1 else map  # On the main thread, Ctrl-C ends a run at once.
+        outcomes = each(lambda name: attempt(name, options.seed, out), names)
+        results = {name: result for name, result in zip(names, outcomes, strict=True) if result}
+    if results:
+        report(results)
+    if unfinished := [name for name in names if name not in results]:
+        print(f"Did not finish: {', '.join(unfinished)}")
+    return bool(unfinished) or any(any(result.violations.values()) for result in results.values())
 
 
 if __name__ == "__main__":

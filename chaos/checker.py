@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from statistics import median
 
 from chaos.history import (
@@ -19,6 +19,7 @@ from chaos.history import (
     Sample,
     Start,
 )
+from chaos.stalls import Stall, excused_until
 
 Copy = tuple[str, str]
 """A message's id, and a group that should get it."""
@@ -103,13 +104,14 @@ class Checker:
         rejected = {(end.id, end.group) for end in self._history[End] if end.verdict == "reject"}
         return [dead for dead in self._history[Dead] if (dead.id, dead.group) not in rejected]
 
-    def hold_ups(self) -> dict[Copy, float]:
+    def hold_ups(self, excuses: Sequence[Stall] = ()) -> dict[Copy, float]:
         """How late each urgent message first ran, counted from the end of any fault that it met."""
         waits: dict[Copy, float] = {}
         for start in sorted(self._known_starts()):
             if (publish := self._publishes[start.id]).urgent:
                 healed = (fault.healed_at for fault in self._history[Fault] if fault.at < start.at)
-                waits.setdefault((start.id, start.group), start.at - max(publish.due, publish.at, *healed))
+                since = max(publish.due, publish.at, *healed, excused_until(excuses, start.at))
+                waits.setdefault((start.id, start.group), start.at - since)
         return waits
 
     def greatest_lateness(self, since: float) -> float:
@@ -157,7 +159,9 @@ class Checker:
         return False
 
 
-def recovery(history: History, healed_at: float, processes: Collection[str]) -> float:
+def recovery(
+    history: History, healed_at: float, processes: Collection[str], excuses: Sequence[Stall] = ()
+) -> float:
     """Seconds until each publisher and worker had taken part in delivering a new, delayed message."""
     fresh = {p.id: p.publisher for p in history[Publish] if p.at > healed_at and p.due}
     first = dict.fromkeys(processes, math.inf)
@@ -165,7 +169,7 @@ def recovery(history: History, healed_at: float, processes: Collection[str]) -> 
         if start.at > healed_at and start.id in fresh:
             for process in (start.worker, fresh[start.id]):
                 first[process] = min(first[process], start.at)
-    return max(first.values()) - healed_at
+    return max(at - max(healed_at, excused_until(excuses, at)) for at in first.values())
 
 
 def levels(history: History) -> dict[tuple[str, str], tuple[float, float]]:

@@ -79,6 +79,15 @@ class Fault(NamedTuple):
     at: float
     name: str
     healed_at: float
+    restarted: bool = False
+    """Whether a server started again."""
+
+
+class Unforwarded(NamedTuple):
+    """The rungs that RabbitMQ says have yet to pass due messages on."""
+
+    at: float
+    rungs: list[str]
 
 
 class Ready(NamedTuple):
@@ -96,7 +105,20 @@ class Sample(NamedTuple):
     gauges: dict[str, float]
 
 
-Event = Publish | Cancel | Postponement | Answer | Start | End | Dead | Fault | Ready | Crash | Sample
+Event = (
+    Publish
+    | Cancel
+    | Postponement
+    | Answer
+    | Start
+    | End
+    | Dead
+    | Fault
+    | Unforwarded
+    | Ready
+    | Crash
+    | Sample
+)
 E = TypeVar("E", bound=Event)
 _KINDS = {kind.__name__: kind for kind in Event.__args__}
 

@@ -48,8 +48,13 @@ def one(make_server: Callable[[], Server]) -> Callable[[World], None]:
     return lambda world: add_clients(world, serve_one(make_server, world))
 
 
-def rabbitmq(version: str) -> Callable[[World], None]:
-    return one(partial(RabbitMQ, version))
+def rabbitmq(version: str, tuned: bool = False) -> Callable[[World], None]:
+    def build(world: World) -> None:
+        url = serve_one(partial(RabbitMQ, version, tuned=tuned), world)
+        # On the usual ports, clients find the management API by themselves.
+        add_clients(world, f"{url}?management={world.servers[0].management_url}")
+
+    return build
 
 
 def ahead(world: World) -> None:
@@ -158,6 +163,7 @@ CHAOS = {
         partial(cluster, conf="net_ticktime = 10"), 60, [faults.partition_leader(15)] * 4
     ),
     "rabbitmq-4.3": Scenario(rabbitmq("4.3"), 60, EVERYTHING, first=SKEWS),
+    "rabbitmq-tuned": Scenario(rabbitmq("4.3", tuned=True), 60, EVERYTHING),
     "rabbitmq-ahead": Scenario(ahead, 60, EVERYTHING),
     "rabbitmq-4.0": Scenario(rabbitmq("4.0"), 60, RESTARTS, recovery_limit=60),
     "rabbitmq-3.10": Scenario(rabbitmq("3.10"), 60, RESTARTS, recovery_limit=60),
@@ -182,8 +188,9 @@ SOAK = {
     for name, build in {"rabbitmq": rabbitmq("4.3"), "redis": one(Redis), "postgres": one(Postgres)}.items()
 }
 # A shared machine can be slow for reasons of its own, so this one has time to spare.
+# It is tuned, since CI cannot wait for a stock broker's stalls.
 SHORT = Scenario(
-    rabbitmq("4.3"),
+    rabbitmq("4.3", tuned=True),
     60,
     [*KILL, *named(faults.stall_then_drop), signal("SIGKILL", "worker"), signal("SIGKILL", "publisher")],
     recovery_limit=60,

@@ -1,5 +1,7 @@
 """One RabbitMQ node."""
 
+import io
+import tarfile
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -13,6 +15,10 @@ from pytest_mqdelay import servers
 from .base import DOCKER_DIR, Server, free_port
 
 AMQPS = 5671
+TUNING = DOCKER_DIR / "advanced.config"
+BACK_TO_STOCK = """{ok, [{application, rabbit, App}]} = file:consult(code:where_is_file("rabbit.app")),
+    [application:set_env(rabbit, Key, Value) || {Key, Value} <- proplists:get_value(env, App),
+        lists:prefix("dead_letter_worker_", atom_to_list(Key))]."""
 TLS_CONF = f"""
 listeners.ssl.default = {AMQPS}
 ssl_options.certfile = /etc/rabbitmq/server.pem
@@ -28,7 +34,11 @@ def _leader(vhost: str, queue: str) -> str:
 
 
 class RabbitMQ(Server, servers.RabbitMQ):
-    """A broker, with `conf` as lines of rabbitmq.conf and, if `recommended`, docker/advanced.config.
+    """A broker, with `conf` as lines of rabbitmq.conf. Its other settings are stock.
+
+    A stock broker may hold messages for minutes after a restart. `tuned` applies docker/advanced.config,
+    which prevents that. `quick_restarts` applies it only to the queues that exist at a restart, so the
+    tests that share the broker afterwards still get stock settings.
 
     `plugin_file` is a release (.ez) of the delayed-message plugin, to install and enable.
     """
@@ -40,7 +50,8 @@ class RabbitMQ(Server, servers.RabbitMQ):
         tls: bool = False,
         management: bool = True,
         plugin_file: str | Path | None = None,
-        recommended: bool = True,
+        tuned: bool = False,
+        quick_restarts: bool = False,
     ) -> None:
         plugins = ["rabbitmq_management"] if management else []
         if plugin_file:
@@ -50,7 +61,8 @@ class RabbitMQ(Server, servers.RabbitMQ):
         self.version = version
         self.tls = tls
         self.plugin_file = plugin_file
-        self.recommended = recommended
+        self.tuned = tuned
+        self.quick_restarts = quick_restarts
         self.tls_url = f"amqps://guest:guest@localhost:{self.ports[AMQPS]}/"
         self.ca_file: str | None = None
         if version != "3.10":
@@ -62,12 +74,22 @@ class RabbitMQ(Server, servers.RabbitMQ):
             release = Path(self.plugin_file)
             container.with_copy_into_container(release.read_bytes(), f"/opt/rabbitmq/plugins/{release.name}")
         files = {}
-        if self.recommended:
-            files["advanced.config"] = (DOCKER_DIR / "advanced.config").read_text()
+        if self.tuned:
+            files["advanced.config"] = TUNING.read_text()
         if self.tls:
             files |= {"conf.d/30-tls.conf": TLS_CONF, "server.pem": self._issue_certificate()}
         for name, text in files.items():
             container.with_copy_into_container(text.encode(), f"/etc/rabbitmq/{name}")
+
+    def start_again(self, wait: bool = True) -> None:
+        if not self.quick_restarts:
+            super().start_again(wait)
+            return
+        with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w") as tar:
+            tar.add(TUNING, TUNING.name)
+        self.container.put_archive("/etc/rabbitmq", archive.getvalue())
+        super().start_again()
+        self.ctl("eval", BACK_TO_STOCK)
 
     def _issue_certificate(self) -> str:
         authority = trustme.CA()

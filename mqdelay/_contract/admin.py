@@ -79,6 +79,11 @@ class Stats:
     kept_by_kind: Sequence[KeptStats] | None = ()
     estimated: bool = False
     """If true, the numbers of waiting messages that are 10,000 or more may come from a sample."""
+    stalled: int | None = 0
+    """RabbitMQ: done with a rung that has not passed them on, as after a restart. They are not in `waiting`.
+
+    The figure can be ten seconds old, and a busy rung has a few for a moment.
+    """
 
 
 @dataclass(frozen=True, slots=True)

@@ -37,6 +37,11 @@ def stats_screen(stats: Stats) -> RenderableType:
     if stats.waiting_by_topic:
         parts.append(_bars("by topic", stats.waiting_by_topic))
 
+    if stats.stalled != 0:
+        parts.append(_heading("Stalled", stats.stalled))
+    if stats.stalled:
+        parts.append(Text("  held up inside the broker; if this lasts, run `mqdelay doctor`", "dim"))
+
     parts.append(_heading("Parked", stats.parked))
     if parked := {
         **(stats.parked_by_topic or {}),

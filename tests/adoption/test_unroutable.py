@@ -24,7 +24,7 @@ everywhere = pytest.mark.targets(*LADDERS)
 once = pytest.mark.targets("rabbitmq-4.3")
 
 WAYS = ["client", "aio-pika", "pika", "bridge"]
-STALLING = 260  # More than a forwarder has slots for, with docker/advanced.config.
+STALLING = 260  # More than a forwarder has slots for, even with docker/advanced.config.
 SLUGS = ["".join(letters) for letters in itertools.product(string.ascii_lowercase[6:], repeat=2)]
 
 
@@ -249,7 +249,9 @@ async def test_a_killed_release_is_reported_and_the_next_ends_under_traffic(
 
 
 @once
-async def test_doctors_alternate_exchange_keeps_every_message_apart(site, server, theirs, command, admin):
+async def test_doctors_alternate_exchange_keeps_every_message_apart(
+    site, server, theirs, command, admin, managed_url
+):
     events = await theirs.exchange(type="direct")
     got, publish = await theirs.listen(key="shop.999.idle"), await publisher(site, theirs, "client")
     await publish([*shops("idle", STALLING), "shop.999.idle"])
@@ -258,9 +260,10 @@ async def test_doctors_alternate_exchange_keeps_every_message_apart(site, server
         return [f.fix for f in await admin.doctor() if f.level == "fault" and "alternate exchange" in f.fix]
 
     [fix] = await eventually(fixes)
-    setup, policy = (shlex.split(text)[1:] for text in fix.split("`")[-4::2])
+    setup, policy, release = (shlex.split(text)[1:] for text in fix.split("`")[-6::2])
     await command(*setup)
     await asyncio.to_thread(server.ctl, *policy)
+    await command(*release, url=managed_url)
     await got.wait_for(1)
     await theirs.wait_for_depth("mqdelay.kept.events", STALLING)
     returned = await events.publish(aio_pika.Message(b"theirs"), "nowhere", mandatory=True)

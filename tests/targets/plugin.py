@@ -28,7 +28,7 @@ class Plugin(Target):
 
     def new_server(self):
         if release := os.environ.get("MQDELAY_TEST_PLUGIN_FILE"):
-            return RabbitMQ("4.0", plugin_file=release)
+            return RabbitMQ("4.0", plugin_file=release, quick_restarts=True)
         return nullcontext(SimpleNamespace(url=os.environ.get("MQDELAY_TEST_PLUGIN_URL") or skip_loudly()))
 
     @contextmanager

@@ -13,7 +13,7 @@ class Ladder(Target):
         return f"{self.name}-{folder}" if is_crowded else self.name
 
     def new_server(self):
-        return RabbitMQ(self.version)
+        return RabbitMQ(self.version, quick_restarts=True)
 
     def fresh_url(self, server, tmp_path, topics, groups):
         return server.clean_url()

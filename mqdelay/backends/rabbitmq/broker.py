@@ -11,6 +11,7 @@ from mqdelay._model.envelope import Envelope
 from mqdelay._model.errors import ConfigurationError, Unsupported
 from mqdelay._model.limits import MAX_AHEAD_MS
 from mqdelay.backends.rabbitmq.inspection.management import take_management
+from mqdelay.backends.rabbitmq.recovery.stalls import StallWatch
 from mqdelay.backends.rabbitmq.recovery.sweeper import Sweeper
 from mqdelay.backends.rabbitmq.sending.expiry import RungExpiry
 from mqdelay.backends.rabbitmq.sending.publisher import Publisher
@@ -51,7 +52,8 @@ class Broker:
             RungExpiry(self.outbound, management, self.router.topology),
             causes,
         )
-        self.sweeper = Sweeper(self.outbound, self.publisher, self.router)
+        stalls = StallWatch(self.outbound, management, self.router.topology)
+        self.sweeper = Sweeper(self.outbound, self.publisher, self.router, stalls)
 
     def send(self, envelope: Envelope, to: str, *, first_wait_ms: int | None = None) -> asyncio.Future[None]:
         # One that may kill its worker must wait in the broker, where a crash does not count against it.

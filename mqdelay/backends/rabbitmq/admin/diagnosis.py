@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from email.utils import parsedate_to_datetime
 from urllib.parse import unquote
 
@@ -10,8 +10,9 @@ from mqdelay._contract.admin import Finding, judge_clock
 from mqdelay._model.errors import Unsupported
 from mqdelay.backends.rabbitmq.admin.audit import Listing
 from mqdelay.backends.rabbitmq.admin.canary import scratch_queue
-from mqdelay.backends.rabbitmq.admin.kept import FORWARDING_SLOTS, stall_finding
+from mqdelay.backends.rabbitmq.admin.kept import stall_finding
 from mqdelay.backends.rabbitmq.admin.replicas import Replicas
+from mqdelay.backends.rabbitmq.admin.stalls import TUNE, judge_stalls
 from mqdelay.backends.rabbitmq.broker import Broker
 from mqdelay.backends.rabbitmq.inspection.counts import suffixes
 from mqdelay.backends.rabbitmq.inspection.management import ADD_MANAGEMENT_OPTION, NoManagement
@@ -75,13 +76,12 @@ class Diagnosis:
         if version < (3, 10):
             return [Finding("fault", f"RabbitMQ {name} lacks what mqdelay needs", "Upgrade to 3.10 or later")]
         findings = [Finding("ok", f"RabbitMQ {name}")]
-        if version < (4, 1):
-            text = "After a restart this version may hold due messages for 3 minutes, unless it is tuned"
-            fix = "Set dead_letter_worker_publisher_confirm_timeout to 5000 in advanced.config"
-            findings.append(Finding("unknown", text, fix))
         if isinstance(self._router.strategy, Plugin):
             text = "The plugin keeps waiting messages on one node, and can lose them in a crash"
             findings.append(Finding("warning", text, "Remove ?delay=plugin to use TTL queues"))
+        else:
+            text = "With its stock settings, a broker that restarts may hold due messages for 3 minutes"
+            findings.append(Finding("unknown", text, f"Unless you have already, {TUNE}"))
         return findings
 
     async def _permissions(self) -> list[Finding]:
@@ -187,23 +187,20 @@ class Diagnosis:
         if before := listing.unforwarded(self._router):  # A busy queue always has a few, for a moment.
             await asyncio.sleep(_STATISTICS_LAG_SECONDS)
             after = (await Listing.fetch(self._management)).unforwarded(self._router)
-            findings = [
-                self._stall(name, after[name]) for name in before if after.get(name, 0) >= before[name]
-            ]
+            findings = self._judge_stalls({q: after[q] for q in before if after.get(q, 0) >= before[q]})
         if unseen := listing.without_statistics(self._router):
             text = f"The management API has no statistics to show a stall in {some_of(unseen, 3)}"
             findings.append(Finding("unknown", text, _ENABLE_STATISTICS))
         return findings or [Finding("ok", "No queue is stalled")]
 
-    def _stall(self, queue: str, count: int) -> Finding:
-        if forwarder := Forwarder.parse(queue.removeprefix(self._topology.name(""))):
-            return stall_finding(forwarder, self._topology, self._management.vhost, count)
-        fix = f"Lift any cap on the queues behind it. {_SETUP}"
-        return Finding(
-            "fault" if count >= FORWARDING_SLOTS else "warning",
-            f"Queue {queue} cannot forward {count:,} due messages; {FORWARDING_SLOTS} can stall it",
-            f"{fix}. The broker tries again within 3 minutes, or as soon as the queue's policy changes",
-        )
+    def _judge_stalls(self, counts: Mapping[str, int]) -> list[Finding]:
+        findings, others, vhost = [], {}, self._management.vhost
+        for queue, count in counts.items():
+            if forwarder := Forwarder.parse(queue.removeprefix(self._topology.name(""))):
+                findings.append(stall_finding(forwarder, self._topology, vhost, count))
+            else:
+                others[queue] = count
+        return [*findings, judge_stalls(others, vhost)] if others else findings
 
     async def _bridges(self, listing: Listing) -> list[Finding]:
         findings = []

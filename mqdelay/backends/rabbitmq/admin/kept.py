@@ -1,7 +1,6 @@
 """Counting the due messages that a user's exchange has not taken, and what to do about them."""
 
 import json
-import re
 import shlex
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,12 +8,13 @@ from dataclasses import replace
 from urllib.parse import unquote
 
 from mqdelay._contract.admin import Finding, KeptStats, Stats
-from mqdelay.backends.rabbitmq.inspection.management import Management, NoManagement
+from mqdelay.backends.rabbitmq.admin.stalls import retry_advice
+from mqdelay.backends.rabbitmq.inspection.counts import FORWARDING_SLOTS
+from mqdelay.backends.rabbitmq.inspection.management import Management, NoManagement, exact_pattern
 from mqdelay.backends.rabbitmq.inspection.probe import Probe
 from mqdelay.backends.rabbitmq.topology.forwarder import Forwarder, kept_queue
 from mqdelay.backends.rabbitmq.topology.resources import Topology
 
-FORWARDING_SLOTS = 32
 # After a kept queue's name, these name the policies that a release sets for a few seconds.
 CATCH_POLICY, RETRY_POLICY = ".catch", ".retry"
 
@@ -52,11 +52,6 @@ def _total(kinds: list[KeptStats]) -> int | None:
     return None if any(kind.count is None for kind in kinds) else sum(kind.count or 0 for kind in kinds)
 
 
-def exact_pattern(exchange: str) -> str:
-    """A policy's pattern for one name."""
-    return f"^{re.escape(exchange)}$"
-
-
 async def judge_kept(probe: Probe, management: Management, topology: Topology) -> list[Finding]:
     """Messages that wait for a release, and policies that a killed release has left."""
     findings, prefix = [], topology.name("kept.")
@@ -91,13 +86,17 @@ def stall_finding(forwarder: Forwarder, topology: Topology, vhost: str, count: i
             f"Bind a queue that accepts them to exchange {exchange!r} and run "
             f"`mqdelay kept release {quoted}`, or run `mqdelay kept discard {quoted}`"
         )
+    fix += (
+        f".\nA restart can hold routable messages too. {retry_advice([topology.name(forwarder.to)], vhost)}"
+    )
     if exchange and not forwarder.drop_unroutable:
         catcher = kept_queue(topology, exchange).name
         definition = json.dumps({"alternate-exchange": catcher})
         policy = ["-p", vhost, "--apply-to", "exchanges", catcher, exact_pattern(exchange), definition]
         fix += (
-            ".\nSo that they never hold others up, give it an alternate exchange: "
-            f"run `mqdelay setup --to {quoted}`, then `rabbitmqctl set_policy {shlex.join(policy)}`"
+            "\nSo that unroutable ones never hold others up, give it an alternate exchange: "
+            f"run `mqdelay setup --to {quoted}`, then `rabbitmqctl set_policy {shlex.join(policy)}`, "
+            f"then `mqdelay kept release {quoted}`"
         )
     return Finding(
         "fault" if count >= FORWARDING_SLOTS else "warning",

@@ -12,15 +12,19 @@ from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing
 from fnmatch import fnmatchcase
 from typing import Any
-from urllib.parse import quote
 
 from pika.spec import Basic
 
 from mqdelay._contract.admin import KeptTally
 from mqdelay._model.errors import ConfigurationError, InvalidArgument, Unavailable
-from mqdelay.backends.rabbitmq.admin.kept import CATCH_POLICY, RETRY_POLICY, exact_pattern, list_unforwarded
+from mqdelay.backends.rabbitmq.admin.kept import CATCH_POLICY, RETRY_POLICY, list_unforwarded
 from mqdelay.backends.rabbitmq.broker import Broker
-from mqdelay.backends.rabbitmq.inspection.management import ADD_MANAGEMENT_OPTION, NoManagement
+from mqdelay.backends.rabbitmq.inspection.management import (
+    ADD_MANAGEMENT_OPTION,
+    RETRY_AT_ONCE,
+    NoManagement,
+    exact_pattern,
+)
 from mqdelay.backends.rabbitmq.inspection.probe import Probe
 from mqdelay.backends.rabbitmq.topology import wire
 from mqdelay.backends.rabbitmq.topology.forwarder import Forwarder, kept_queue, kept_resources
@@ -93,17 +97,13 @@ class KeptMessages:
         return f"Forwarders still hold {held:,} messages: a queue of yours may be full" if held else None
 
     async def _set_policies(self, undo: AsyncExitStack, forwarders: Mapping[str, int | None]) -> None:
-        policies = {policy["name"]: policy for policy in await self._management.get("policies")}
-        priority = 1 + max((policy["priority"] for policy in policies.values()), default=0)
+        policies = await self._management.policies()
 
         async def put(name: str, kind: str, pattern: str, definition: Mapping[str, Any]) -> None:
-            path = f"policies/{quote(self._management.vhost, safe='')}/{quote(name, safe='')}"
-            policy = {"apply-to": kind, "pattern": pattern, "definition": definition, "priority": priority}
-            await self._management.change("PUT", path, policy)
-            undo.push_async_callback(self._management.change, "DELETE", path)
+            await self._management.put_policy(name, kind, pattern, definition)
+            undo.push_async_callback(self._management.delete_policy, name)
 
-        # Any change of a forwarder's policy makes it try again at once. This one alters nothing.
-        retry = {"dead-letter-strategy": "at-least-once"}
+        retry = dict(RETRY_AT_ONCE)
         if self._exchange:
             name = f"{self._queue.name}{CATCH_POLICY}"
             exchanges = await self._management.get("exchanges", "name,policy", stats=False)
@@ -116,7 +116,7 @@ class KeptMessages:
         else:  # The default exchange takes no policy. This diverts routable messages too, so spare the rest.
             retry["dead-letter-routing-key"] = self._queue.name
             forwarders = {to: held for to, held in forwarders.items() if held != 0}
-        pattern = "|".join(exact_pattern(self._topology.name(to)) for to in forwarders) or exact_pattern("")
+        pattern = exact_pattern(*map(self._topology.name, forwarders)) or exact_pattern("")
         await put(f"{self._queue.name}{RETRY_POLICY}", "queues", pattern, retry)
 
     async def _wait_until_empty(self, probe: Probe, were_counted: bool) -> int:

@@ -17,6 +17,9 @@ from mqdelay.backends.rabbitmq.topology.ladder import Ladder
 from mqdelay.backends.rabbitmq.topology.plugin import Plugin
 from mqdelay.backends.rabbitmq.topology.resources import Queue, Topology, to_dead, to_ready
 
+FORWARDING_SLOTS = 32
+"""A stock broker lets a queue have this many messages on their way to the next. The others wait behind."""
+
 _QUEUE_COLUMNS = ("name", "type", "leader", "members", "online", "state")
 
 
@@ -106,7 +109,7 @@ async def count_namespace(
     probe: Probe, management: Management, topology: Topology, named: Sequence[Inbox]
 ) -> Stats:
     try:
-        listed = await list_queues(management, "messages_delayed")
+        listed = await list_queues(management, "messages_delayed", "messages_dlx")
         hiding = await hiding_messages(management, topology, listed)
         note = next(iter(hiding.values()), None)
     except NoManagement as reason:
@@ -150,7 +153,13 @@ async def count_namespace(
         unsorted=unsorted,
         unreadable=(await look(topology.unreadable)).ready,
         note=note,
+        stalled=None if listed is None else _stalled(topology, listed),
     )
+
+
+def _stalled(topology: Topology, listed: Mapping[str, Mapping[str, Any]]) -> int | None:
+    """AMQP leaves a message out of its rung's count once its time there is up."""
+    return _total([listed[rung.name].get("messages_dlx") for rung in rungs(topology) if rung.name in listed])
 
 
 async def _in_plugin(probe: Probe, management: Management, topology: Topology, can_list: bool) -> int | None:

@@ -2,9 +2,10 @@
 
 import asyncio
 import json
+import re
 import ssl
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from mqdelay._contract.address import Address
 from mqdelay._model.errors import ConfigurationError, Unavailable
 
 ADD_MANAGEMENT_OPTION = "add ?management=http://HOST:15672 to the URL"
+# Any change of a queue's policy makes it try again what it could not route. This definition alters nothing.
+RETRY_AT_ONCE = {"dead-letter-strategy": "at-least-once"}
 
 _USUAL_PORTS = {("amqp", 5672): 15672, ("amqps", 5671): 15671}
 _GUESS_SECONDS = 3.0
@@ -74,6 +77,21 @@ class Management:
         nodes = await self._request("GET", "nodes?columns=name,running")
         return {node["name"]: bool(node.get("running")) for node in nodes}
 
+    async def policies(self) -> dict[str, Any]:
+        return {policy["name"]: policy for policy in await self.get("policies")}
+
+    async def put_policy(self, name: str, kind: str, pattern: str, definition: Mapping[str, Any]) -> None:
+        """Set a policy that outranks all the others. Needs the `policymaker` tag."""
+        priority = 1 + max((policy["priority"] for policy in await self.get("policies")), default=0)
+        policy = {"apply-to": kind, "pattern": pattern, "definition": definition, "priority": priority}
+        await self.change("PUT", self._policy_path(name), policy)
+
+    async def delete_policy(self, name: str) -> None:
+        await self.change("DELETE", self._policy_path(name))
+
+    def _policy_path(self, name: str) -> str:
+        return f"policies/{quote(self.vhost, safe='')}/{quote(name, safe='')}"
+
     async def change(self, method: str, path: str, body: object = None) -> None:
         """Send a PUT, POST or DELETE to `/api/{path}`. The path is already quoted."""
         await self._request(method, path, body)
@@ -118,7 +136,8 @@ class Management:
             response = connection.getresponse()
             if response.status in (401, 403):
                 raise HTTPException("it refuses the user, who needs the right password and a tag for this")
-            if not 200 <= response.status < 300:
+            is_gone_already = method == "DELETE" and response.status == 404
+            if not (200 <= response.status < 300 or is_gone_already):
                 raise HTTPException(f"it answers {response.status} {response.reason}")
             if method != "GET":
                 return None
@@ -126,6 +145,11 @@ class Management:
             if not isinstance(answer := json.load(response), expected):
                 raise HTTPException("its answer is not RabbitMQ's")
             return answer
+
+
+def exact_pattern(*names: str) -> str:
+    """A policy's pattern for just these names."""
+    return "|".join(f"^{re.escape(name)}$" for name in names)
 
 
 def take_management(address: Address, endpoints: Sequence[pika.URLParameters], timeout: float) -> Management:

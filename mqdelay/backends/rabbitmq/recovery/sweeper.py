@@ -13,6 +13,7 @@ from mqdelay._model.envelope import Inbox
 from mqdelay._model.errors import ConfigurationError, MqdelayError
 from mqdelay._runtime.lanes import for_each, in_lanes
 from mqdelay._runtime.supervision import BackgroundLoop, Outage
+from mqdelay.backends.rabbitmq.recovery.stalls import StallWatch
 from mqdelay.backends.rabbitmq.sending.publisher import Publisher
 from mqdelay.backends.rabbitmq.topology.parked import plan_resend
 from mqdelay.backends.rabbitmq.topology.resources import TO_TOPICS, Binding, ResourceSet
@@ -39,7 +40,10 @@ _BINDINGS_ON_A_CHANNEL = 64
 class Sweeper:
     """Looks after `parked`, and after the unclaimed messages of the topics that this process handles."""
 
-    def __init__(self, connector: Connector, publisher: Publisher, router: Router) -> None:
+    def __init__(
+        self, connector: Connector, publisher: Publisher, router: Router, stalls: StallWatch
+    ) -> None:
+        self._stalls = stalls
         self._connector = connector
         self._publisher = publisher
         self._router = router
@@ -58,6 +62,7 @@ class Sweeper:
 
     def start(self) -> None:
         self._loop.start()
+        self._stalls.start()
 
     def maintain(self, *resource_sets: ResourceSet) -> None:
         """Start, and keep declaring these too: a message that finds one of them missing is not parked."""
@@ -71,7 +76,7 @@ class Sweeper:
         self._woken.set()
 
     async def close(self) -> None:
-        await self._loop.stop()
+        await asyncio.gather(self._loop.stop(), self._stalls.close())
 
     def _inboxes(self) -> dict[Inbox, ResourceSet]:
         self._watched = {reader: inbox for reader, inbox in self._watched.items() if not reader.stopped}
