@@ -14,6 +14,7 @@ from mqdelay._model.clock import Clock
 from mqdelay._model.envelope import Envelope, Inbox
 from mqdelay._model.errors import ConfigurationError
 from mqdelay.backends.memory.admin import MemoryAdmin
+from mqdelay.backends.memory.controls import MemoryControls
 from mqdelay.backends.memory.store import Copy, Store
 from mqdelay.backends.memory.subscription import MemoryDelivery, MemorySubscription
 from mqdelay.backends.memory.timers import Heap, Timers
@@ -98,6 +99,7 @@ class MemoryBackend:
         self.guarantees = Guarantees(durable=False, in_process=True, precision_ms=precision_ms)
         self.keys = MemoryKeys(store, clock)
         self.schedule = MemorySchedule(store)
+        self.controls = MemoryControls(store)
         self.admin = MemoryAdmin(store, clock)
         self.setup = DeclaringSetup(self.declare)
         self.store = store

@@ -32,6 +32,10 @@ class Store:
         self.dead: dict[Inbox, dict[Copy, None]] = {}
         self.held: set[Copy] = set()
         self.listeners: dict[Callable[[], None], Inbox] = {}
+        self.pauses: defaultdict[str, dict[tuple[str | None, bool], int | None]] = defaultdict(dict)
+        """For each group, when each topic's pause or throttle ends."""
+        self.watchers: set[Callable[[], None]] = set()
+        self.led: set[Inbox] = set()
         self._groups: defaultdict[str, list[str]] = defaultdict(list)
         self._by_key: dict[tuple[str, str], set[Copy]] = {}
         self._by_time: defaultdict[str, Heap[Copy]] | None = None
