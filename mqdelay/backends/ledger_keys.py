@@ -111,7 +111,7 @@ class LedgerKeys:
             if not (entry := await self._look_up(topic, key)):
                 return None
             if due_ms != entry.due_ms:
-                self._check_postponement(entry, due_ms)
+                check_postponement(entry.id, entry.due_ms, due_ms, self._ledger.began_ms(entry.version))
                 due_ms = await self._ledger.postpone(topic, key, entry.version, due_ms)
                 if due_ms == NEVER:
                     raise Unavailable("the message was replaced while it was being postponed: try again")
@@ -205,19 +205,6 @@ class LedgerKeys:
                 f"due time, so its message may or may not be waiting: cancel it, or {_PUBLISH_AGAIN}"
             ) from None
 
-    def _check_postponement(self, entry: Entry, due_ms: int) -> None:
-        if due_ms < entry.due_ms:
-            due_at = to_datetime(entry.due_ms).isoformat(timespec="milliseconds")
-            raise Unsupported(
-                f"message {entry.id!r} is due at {due_at}, "
-                f"and a broker cannot bring it forward without its body: {_PUBLISH_AGAIN}"
-            )
-        if due_ms > self._ledger.began_ms(entry.version) + MAX_KEYED_DELAY_MS:
-            raise Unsupported(
-                f"a message can be postponed to at most {MAX_KEYED_DELAY_MS // DAY_MS} days after its "
-                f"publish, since its key records do not last much longer: {_PUBLISH_AGAIN}"
-            )
-
     @asynccontextmanager
     async def _deadline(self, failure: str) -> AsyncIterator[None]:
         try:
@@ -248,6 +235,20 @@ class LedgerKeys:
                 return self._identity
         finally:
             self._in_turnstile -= 1
+
+
+def check_postponement(id: str, old_due_ms: int, due_ms: int, published_ms: int) -> None:
+    if due_ms < old_due_ms:
+        due_at = to_datetime(old_due_ms).isoformat(timespec="milliseconds")
+        raise Unsupported(
+            f"message {id!r} is due at {due_at}, "
+            f"and a broker cannot bring it forward without its body: {_PUBLISH_AGAIN}"
+        )
+    if due_ms > published_ms + MAX_KEYED_DELAY_MS:
+        raise Unsupported(
+            f"a message can be postponed to at most {MAX_KEYED_DELAY_MS // DAY_MS} days after its "
+            f"publish, since its key records do not last much longer: {_PUBLISH_AGAIN}"
+        )
 
 
 def _to_waiting(topic: str, entry: Entry) -> Waiting:
