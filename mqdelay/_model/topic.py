@@ -1,7 +1,9 @@
 """Topics, and the bytes that their payloads travel as."""
 
+import inspect
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, Generic, TypeVar, cast, overload
+from typing import Any, Generic, TypeAlias, TypeVar, cast, overload
 
 from pydantic_core import ValidationError, from_json, to_json
 
@@ -10,6 +12,7 @@ from mqdelay._model.limits import check_body_size, check_name
 from mqdelay._model.round_trip import find_change, find_loss
 
 T = TypeVar("T")
+Upgrade: TypeAlias = Callable[[Any], Any]
 
 _BINARY = (bytes, bytearray, memoryview)
 _FLAT = (*_BINARY, str)
@@ -27,15 +30,26 @@ class Topic(Generic[T]):
     gets the payload's JSON form, such as a dict for a model, and only what that form loses is refused.
 
     A message may wait longer than your code stays the same. Give a new field a default, because a waiting
-    payload that no longer fits the type becomes a dead letter.
+    payload that no longer fits the type becomes a dead letter. For any other change, give `upgrade`. It gets
+    the parsed JSON of each stored payload, old or new, and returns the JSON that is validated in its place.
+    Publishing never calls it.
     """
 
     @overload
-    def __init__(self, name: str, type: type[T]) -> None: ...
+    def __init__(self, name: str, type: type[T], *, upgrade: Upgrade | None = None) -> None: ...
     @overload
-    def __init__(self: "Topic[Any]", name: str, type: Any = Any) -> None: ...
-    def __init__(self, name: str, type: Any = Any) -> None:
+    def __init__(
+        self: "Topic[Any]", name: str, type: Any = Any, *, upgrade: Upgrade | None = None
+    ) -> None: ...
+    def __init__(self, name: str, type: Any = Any, *, upgrade: Upgrade | None = None) -> None:
         self.name = check_name("topic", name)
+        if upgrade is not None and (not callable(upgrade) or inspect.iscoroutinefunction(upgrade)):
+            raise InvalidArgument("upgrade= takes a plain function, from the stored JSON to today's")
+        if upgrade is not None and type is bytes:
+            raise InvalidArgument(
+                "upgrade= works on JSON, and a topic of bytes has none: convert in the handler"
+            )
+        self._upgrade = upgrade
         self.type = type
         self.content_type = "application/octet-stream" if type is bytes else "application/json"
         if type not in (bytes, Any):
@@ -53,7 +67,7 @@ class Topic(Generic[T]):
     def encode(self, body: T) -> bytes:
         """The bytes that `body` is stored as. Publishing calls this for you.
 
-        Raises `InvalidArgument` if they would be over 1 MiB, or if `decode` would not give this body back.
+        Raises `InvalidArgument` if they would be over 1 MiB, or if they would not give this body back.
         """
         if isinstance(body, _FLAT) and self.type in (bytes, str, Any):
             check_body_size(len(body))  # Before it is copied.
@@ -66,7 +80,7 @@ class Topic(Generic[T]):
             raise self._misfit(error) from error
         check_body_size(len(data))
         # What no worker could read back, such as NaN, is better refused now than found dead later.
-        arrived = self.decode(data)
+        arrived = self._parse(data)
         # Untyped JSON is read as built-in types, whose `==` can be trusted and is much faster.
         try:
             if not is_typed and (isinstance(body, _BINARY) or arrived == body):
@@ -78,10 +92,28 @@ class Topic(Generic[T]):
         return data
 
     def decode(self, data: bytes) -> T:
-        """The payload that `data` holds, such as the `body` of a dead letter.
+        """The payload that `data` holds, such as the `body` of a dead letter, after any `upgrade`.
 
-        Raises `InvalidArgument` if it does not fit the topic's type.
+        Raises `InvalidArgument` if it does not fit the topic's type, or if `upgrade` fails.
         """
+        return self._parse(data if self._upgrade is None else self._upgraded(self._upgrade, data))
+
+    def _upgraded(self, upgrade: Upgrade, data: bytes) -> bytes:
+        """As JSON again, since a strict type takes a date as text only from JSON."""
+        try:
+            stored = from_json(data)
+        except ValueError as error:
+            raise self._misfit(error) from error
+        try:
+            upgraded = upgrade(stored)
+            if upgraded is None and stored is not None:
+                raise ValueError("it returned None: return the payload, even if it is unchanged")
+            return to_json(upgraded)
+        except Exception as error:
+            reason = f"{error.__class__.__name__}: {error}"
+            raise InvalidArgument(f"upgrade= of topic {self.name!r} failed with {reason}") from error
+
+    def _parse(self, data: bytes) -> T:
         try:
             if self.type is bytes:
                 return cast(T, data)
