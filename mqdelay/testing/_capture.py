@@ -3,19 +3,22 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, ref
 
-from mqdelay._client.capture import Cancel, Capture
+from mqdelay._client.capture import Cancel, Capture, Change, Reschedule
 from mqdelay._client.session import Session
 from mqdelay._contract.address import Address
 from mqdelay._contract.backend import Backend
 from mqdelay._model.clock import Clock
 from mqdelay._model.envelope import Envelope
+from mqdelay._model.outgoing import Outgoing
 from mqdelay._runtime.coroutines import run_inline
 from mqdelay._runtime.loop_thread import LoopThread
 from mqdelay.backends.memory.store import Store
 from mqdelay.hooks import Hook
+from mqdelay.testing._like import Like
+from mqdelay.testing._publications import Publications
 from mqdelay.testing._stepped import SteppedBackend
 
 T = TypeVar("T")
@@ -24,13 +27,18 @@ _TIMEOUT = 10.0
 
 
 class VirtualCapture(Capture):
-    def __init__(self, store: Store, clock: Clock, hooks: Iterable[Hook]) -> None:
+    def __init__(self, store: Store, clock: Clock, hooks: Iterable[Hook], like: Like) -> None:
         super().__init__(clock)
         self.store = store
         self.hooks = tuple(hooks)
-        self._keys = SteppedBackend(store, clock).keys
+        self.like = like
+        self.publications = Publications(clock)
+        self._keys = self.new_backend().keys
         self._stand_ins: WeakKeyDictionary[Session, Session] = WeakKeyDictionary()
         self._thread: LoopThread | None = None
+
+    def new_backend(self) -> SteppedBackend:
+        return SteppedBackend(self.store, self.clock, self.like, self.publications)
 
     def stand_in(self, session: Session) -> Session:
         with self.lock:
@@ -48,12 +56,21 @@ class VirtualCapture(Capture):
         self.relay()
         return self._thread.start(partial(call, self.stand_in(session)))()
 
-    def _apply(self, operation: Envelope | Cancel) -> None:
+    def check(self, change: Change) -> None:
+        if isinstance(change, Envelope):
+            self.like.check_publish(change)
+        else:
+            self.like.check_keys()
+
+    def _apply(self, operation: Change) -> None:
         if isinstance(operation, Cancel):
             run_inline(self._keys.cancel(*operation))
+        elif isinstance(operation, Reschedule):
+            run_inline(self._keys.reschedule(*operation))
         elif operation.key is not None:
             run_inline(self._keys.publish(operation))
         else:
+            self.publications.add(operation)
             with self.store.lock:
                 self.store.add(operation, None, self.clock.wait_until(operation.due_ms))
 
@@ -64,7 +81,7 @@ class VirtualSession(Session):
     backend: SteppedBackend
 
     def __init__(self, capture: VirtualCapture, hooks: Iterable[Hook]) -> None:
-        backend = SteppedBackend(capture.store, capture.clock)
+        backend = capture.new_backend()
         all_hooks = dict.fromkeys([*hooks, *capture.hooks])
         super().__init__(Address("memory://"), backend, _TIMEOUT, capture.clock, all_hooks)
         self._capture = capture
@@ -72,6 +89,13 @@ class VirtualSession(Session):
     def use(self) -> Backend:
         self._capture.relay()
         return super().use()
+
+    def seal(self, message: Outgoing[Any]) -> Envelope:
+        self._capture.publications.note_topic(message.topic)
+        return super().seal(message)
+
+    def check_supported(self, envelope: Envelope) -> None:
+        self._capture.like.check_publish(envelope)
 
 
 class _StandIn(VirtualSession):

@@ -2,8 +2,13 @@
 
 import asyncio
 
+from mqdelay._model.clock import Clock
+from mqdelay._model.envelope import Envelope
 from mqdelay.backends.memory.backend import MemoryBackend
+from mqdelay.backends.memory.store import Store
 from mqdelay.backends.memory.subscription import MemorySubscription
+from mqdelay.testing._like import Like
+from mqdelay.testing._publications import Publications, VirtualKeys
 
 
 class _SteppedSubscription(MemorySubscription):
@@ -16,6 +21,15 @@ class _SteppedSubscription(MemorySubscription):
 
 class SteppedBackend(MemoryBackend):
     subscription_type = _SteppedSubscription
+
+    def __init__(self, store: Store, clock: Clock, like: Like, publications: Publications) -> None:
+        super().__init__(store, clock)
+        self.keys = VirtualKeys(store, clock, like, publications)
+        self._publications = publications
+
+    def publish(self, envelope: Envelope) -> asyncio.Future[None]:
+        self._publications.add(envelope)
+        return super().publish(envelope)
 
     async def run_what_is_due(self) -> None:
         changed = asyncio.Event()

@@ -3,14 +3,16 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import AsyncExitStack, contextmanager
 from datetime import UTC, datetime
 from functools import partial
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from mqdelay._client.blocking_client import BlockingClient
 from mqdelay._client.client import Client, session_of
 from mqdelay._client.session import Session
+from mqdelay._contract.urls import Url
 from mqdelay._model.clock import Clock, to_datetime, to_epoch_ms
 from mqdelay._model.durations import Duration, to_ms
 from mqdelay._model.errors import ConfigurationError, InvalidArgument
+from mqdelay._model.pending import Pending
 from mqdelay._runtime.loop_thread import LoopThread, submit
 from mqdelay._worker.worker import Worker
 from mqdelay.backends.memory.store import Store
@@ -18,6 +20,7 @@ from mqdelay.backends.memory.timers import Heap
 from mqdelay.hooks import Hook, Run
 from mqdelay.testing._caller_thread import CallerThread
 from mqdelay.testing._capture import VirtualCapture, VirtualSession
+from mqdelay.testing._like import Like
 
 T = TypeVar("T")
 
@@ -40,6 +43,9 @@ class VirtualClient(Client):
     `start` is the clock's first reading, with a time zone; the default is now. Only mqdelay reads that
     clock: `datetime.now()` and `asyncio.sleep` use the real one. `hooks` see every publish and every run.
 
+    `like` is the URL of your real backend, or only its scheme, as in "amqp://". Calls that it would refuse,
+    such as a key with too long a delay, then raise the same errors here. Nothing connects to it.
+
     With `capture`, every `Client`, `BlockingClient`, `Outbox` and `AsyncOutbox` of the process uses this
     store and this clock while the block runs, whenever it was made and on whichever thread. An outbox's
     write arrives once its transaction commits. Workers and relays that the app starts meanwhile stay idle,
@@ -52,13 +58,18 @@ class VirtualClient(Client):
         start: datetime | None = None,
         hooks: Iterable[Hook] = (),
         capture: bool = False,
+        like: Url = "memory://",
     ) -> None:
         if not all(isinstance(worker, Worker) for worker in workers):
             raise InvalidArgument("give each Worker as an argument, as in VirtualClient(orders, emails)")
         self._now_ms = to_epoch_ms(start or datetime.now(UTC).replace(microsecond=0))
         self._recorder = _Recorder()
-        clock = Clock(lambda: self._now_ms * 1_000_000)
-        self._capture = VirtualCapture(Store(Heap(), lambda: self._now_ms), clock, [self._recorder, *hooks])
+
+        def now_ns() -> int:
+            return self._now_ms * 1_000_000
+
+        store = Store(Heap(), lambda: self._now_ms)
+        self._capture = VirtualCapture(store, Clock(now_ns), [self._recorder, *hooks], Like(like, now_ns))
         self._captures = capture
         self._own_session = session = VirtualSession(self._capture, ())
         self._stepped = session.backend
@@ -79,6 +90,15 @@ class VirtualClient(Client):
     def runs(self) -> list[Run]:
         """Every attempt so far, in the order they started."""
         return list(self._recorder.runs)
+
+    @property
+    def published(self) -> list[Pending[Any]]:
+        """Every message that was published, in order, as it was then, whether or not a handler here reads it.
+
+        One that has since run, or been cancelled, stays in the list. Retries and periodic ticks are left out.
+        """
+        self._capture.relay()
+        return self._capture.publications.listed()
 
     async def advance(self, duration: Duration) -> list[Run]:
         """Move the clock, running what falls due on the way, retries too. Returns those runs.
@@ -112,6 +132,8 @@ class VirtualClient(Client):
             if self._captures:
                 running.enter_context(self._capture.activated())
             for worker in self._workers:
+                for handler in worker._handlers.values():  # An outbox's write names no type.
+                    self._capture.publications.note_topic(handler.topic)
                 await running.enter_async_context(worker.running(self, grace="0s"))
             self._running = running.pop_all()
         return self
@@ -161,6 +183,11 @@ class BlockingVirtualClient(BlockingClient):
     def runs(self) -> list[Run]:
         """Every attempt so far, in the order they started."""
         return self._client.runs
+
+    @property
+    def published(self) -> list[Pending[Any]]:
+        """Every message that was published, in order. See `VirtualClient.published`."""
+        return self._client.published
 
     def advance(self, duration: Duration) -> list[Run]:
         """Move the clock, and return the runs that fell due on the way. See `VirtualClient.advance`."""
