@@ -11,6 +11,7 @@ from mqdelay._model.envelope import Envelope, Inbox
 from mqdelay._model.errors import ConfigurationError, MqdelayError
 from mqdelay._runtime.batching import Batcher
 from mqdelay._runtime.deadlines import deadline
+from mqdelay._runtime.reconnecting import reconnecting
 from mqdelay._runtime.supervision import BackgroundLoop
 from mqdelay.backends.leases import records
 from mqdelay.backends.leases.admin import DeadLetter, StoreAdmin
@@ -28,7 +29,8 @@ class StoreKeys:
     """Withdrawing deletes a key's copies, so a copy is current for as long as it is held."""
 
     def __init__(self, store: Store, writer: Writer, settings: Settings) -> None:
-        self._store = store
+        self._store = reconnecting(store, settings.timeout)
+        self._holds = store.holds  # A worker tries again by itself.
         self._writer = writer
         self._timeout = settings.timeout
         self._clock = settings.clock
@@ -73,7 +75,7 @@ class StoreKeys:
         await self._checks.close()
 
     async def _check(self, leases: list[Lease]) -> list[bool]:
-        held = await self._store.holds(leases)
+        held = await self._holds(leases)
         return [lease in held for lease in leases]
 
 
@@ -83,6 +85,7 @@ class StoreBackend:
         if self._lease_ms < _SHORTEST_LEASE_MS:
             raise ConfigurationError("?lease= must be at least 1s, to leave time for renewing it")
         self._store = store
+        self._reconnecting = reconnecting(store, settings.timeout)
         self._settings = settings
         self._writer = Writer(store, settings)
         self._subscriptions: list[LeasedSubscription] = []
@@ -92,14 +95,14 @@ class StoreBackend:
         self._standby = StandbyRenewer(store, self._lease_ms, lambda: self._subscriptions)
         self.guarantees = Guarantees(durable=durable, precision_ms=1)
         self.keys = StoreKeys(store, self._writer, settings)
-        self.schedule = StoreSchedule(store)
+        self.schedule = StoreSchedule(self._reconnecting)
         self.setup = DeclaringSetup(self.declare)
-        self.admin = StoreAdmin(store, settings.clock)
+        self.admin = StoreAdmin(self._reconnecting, settings.clock)
 
     async def declare(self, inboxes: Sequence[Inbox]) -> None:
         if not inboxes:
-            await self._store.connect()
-        while inboxes and not await self._store.declare_some(inboxes):
+            await self._reconnecting.connect()
+        while inboxes and not await self._reconnecting.declare_some(inboxes):
             pass
 
     def publish(self, envelope: Envelope) -> asyncio.Future[None]:
@@ -108,7 +111,7 @@ class StoreBackend:
     async def subscribe(
         self, inbox: Inbox, capacity: int, deliver: Callable[[Delivery], None]
     ) -> LeasedSubscription:
-        await self._store.check_wake_ups()
+        await self._reconnecting.check_wake_ups()
         await self.declare([inbox])
         subscription = LeasedSubscription(
             self._store, self._settings, self._lease_ms, inbox, capacity, deliver

@@ -18,6 +18,7 @@ from mqdelay._model.errors import (
 )
 from mqdelay._runtime.batching import halves
 from mqdelay._runtime.deadlines import Deadlines, Ticket
+from mqdelay._runtime.reconnecting import NotConnected
 from mqdelay._runtime.supervision import BackgroundLoop
 from mqdelay.backends.leases import records
 from mqdelay.backends.leases.store import BATCH_BYTES, BATCH_SIZE, Declined, NewMessage, Store, topic_key
@@ -87,7 +88,16 @@ class Writer:
             raise
         else:
             self._trouble = _SILENCE
-            await self._send(self._take_batch())
+            await self._send_or_keep(self._take_batch())
+
+    async def _send_or_keep(self, batch: list[_Write]) -> None:
+        try:
+            await self._send(batch)
+        except NotConnected as error:
+            _expect(NotSent, batch)
+            self._queue.extendleft(reversed(batch))
+            self._just_stored, self._trouble = 0, str(error)
+            raise
 
     def _anything_waits(self) -> bool:
         while self._queue and self._queue[0].ticket.future.done():
@@ -141,6 +151,8 @@ class Writer:
             _expect(NotSent, batch)
             for write in batch:
                 write.ticket.fail_for_set_up(error)
+        except NotConnected:
+            raise
         except Declined as error:
             _expect(Refused, batch)
             self._trouble = str(error)

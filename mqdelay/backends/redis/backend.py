@@ -3,6 +3,7 @@
 from mqdelay._contract.address import Address
 from mqdelay._contract.backend import Backend, Settings
 from mqdelay._contract.ledger import Ledger
+from mqdelay._runtime.reconnecting import reconnecting
 from mqdelay.backends.leases.backend import StoreBackend
 from mqdelay.backends.leases.ledger import StoreLedger
 from mqdelay.backends.redis.key_records import RedisKeyRecords
@@ -17,4 +18,5 @@ def open_backend(address: Address, settings: Settings) -> Backend:
 
 
 def open_ledger(address: Address, settings: Settings) -> Ledger:
-    return StoreLedger(RedisKeyRecords(Server(address, settings)), settings.timeout)
+    records = RedisKeyRecords(Server(address, settings))
+    return StoreLedger(reconnecting(records, settings.timeout), settings.timeout)

@@ -22,6 +22,7 @@ from mqdelay._model.errors import ConfigurationError, Unavailable
 from mqdelay._runtime.backoff import Backoff
 from mqdelay._runtime.deadlines import deadline
 from mqdelay._runtime.pool import Pool, discard_unsent_on_close
+from mqdelay._runtime.reconnecting import NotConnected
 from mqdelay.backends.leases.store import Declined, check_format
 from mqdelay.backends.redis.options import take_options
 
@@ -156,8 +157,10 @@ class Server:
                 if isinstance(error, _NotHere) and error.moved_to and error.moved_to not in tried:
                     untried.insert(0, error.moved_to)
                 self._try_last(node)
-                if not untried:
+                if not untried and isinstance(error, _NotHere):
                     raise
+                if not untried:
+                    raise NotConnected(str(error)) from None
             else:
                 self._nodes = list(dict.fromkeys([node, *self._nodes]))
                 return connection

@@ -12,7 +12,8 @@ from mqdelay._contract.backend import Settings
 from mqdelay._model.errors import Unavailable
 from mqdelay._runtime import pool
 from mqdelay._runtime.deadlines import deadline
-from mqdelay.backends.leases.store import Notify
+from mqdelay._runtime.reconnecting import NotConnected
+from mqdelay.backends.leases.store import Declined, Notify
 from mqdelay.backends.sql import tables
 from mqdelay.backends.sql.statements import Connection, MissingTable, Mode, Rows, Statement
 
@@ -20,7 +21,7 @@ __all__ = ["Database", "MissingTable", "Mode", "Rows", "Statement"]
 
 
 class Database(ABC):
-    writers: ClassVar[int]
+    keep_idle: ClassVar[bool] = False
     serial_type: ClassVar[str]
     bytes_type: ClassVar[str]
     skip_locked: ClassVar[str]
@@ -120,23 +121,24 @@ class Database(ABC):
         await self._writers.close()
 
     def _make_pools(self) -> None:
-        self._readers = pool.Pool(self._open_and_prepare, 2)
-        self._writers = pool.Pool(self._open_and_prepare, self.writers)
+        self._readers = pool.Pool(self._open_and_prepare, 1, keep_idle=self.keep_idle)
+        self._writers = pool.Pool(self._open_and_prepare, 1, keep_idle=self.keep_idle)
 
     async def _open_and_prepare(self) -> Connection:
-        connection = await self.open()
         try:
-            await self._prepare(connection)
-        except BaseException:
-            await connection.close()
-            raise
+            connection = await self.open()
+            try:
+                await self._prepare(connection)
+            except BaseException:
+                await connection.close()
+                raise
+        except Unavailable as error:
+            raise NotConnected(str(error)) from None
         return connection
 
     async def _prepare(self, connection: Connection) -> None:
-        # Another process may be creating the schema, and then another moving the tables.
+        # It looks again if another process gets there first: one may create the schema, and one the tables.
         for _ in range(2):
-            with suppress(Unavailable):
+            with suppress(Declined):
                 return await tables.prepare(self, connection)
-            if not await connection.is_alive():
-                break
         return await tables.prepare(self, connection)

@@ -13,6 +13,7 @@ from mqdelay._contract.admin import Finding
 from mqdelay._contract.backend import Backend, Settings
 from mqdelay._contract.ledger import Ledger
 from mqdelay._runtime.deadlines import deadline
+from mqdelay._runtime.reconnecting import reconnecting
 from mqdelay.backends.leases.backend import StoreBackend
 from mqdelay.backends.leases.ledger import StoreLedger
 from mqdelay.backends.leases.store import NOTICE_MS, Notify
@@ -38,11 +39,11 @@ def open_backend(address: Address, settings: Settings) -> Backend:
 
 
 def open_ledger(address: Address, settings: Settings) -> Ledger:
-    return StoreLedger(SqlKeyRecords(Postgres(address, settings, is_ledger=True)), settings.timeout)
+    records = SqlKeyRecords(Postgres(address, settings, is_ledger=True))
+    return StoreLedger(reconnecting(records, settings.timeout), settings.timeout)
 
 
 class Postgres(Database):
-    writers = 3
     serial_type = "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY"
     bytes_type = "BYTEA"
     skip_locked = "FOR UPDATE SKIP LOCKED"
@@ -120,6 +121,9 @@ class Postgres(Database):
         return f"TABLESAMPLE SYSTEM ({100 * share:.9f}) REPEATABLE (0)", share
 
     async def listen(self, notify: Notify) -> None:
+        # Only a client with workers listens. Their claims run side by side, and must not wait for a count.
+        self._readers.grow_to(2)
+        self._writers.grow_to(3)
         async with deadline(self.timeout, self.address):
             connection = await self.open()
         try:

@@ -10,6 +10,7 @@ from mqdelay._contract.admin import Finding
 from mqdelay._contract.backend import Backend, Settings
 from mqdelay._contract.ledger import Ledger
 from mqdelay._model.errors import ConfigurationError
+from mqdelay._runtime.reconnecting import reconnecting
 from mqdelay.backends.leases.backend import StoreBackend
 from mqdelay.backends.leases.ledger import StoreLedger
 from mqdelay.backends.leases.store import Notify
@@ -28,13 +29,14 @@ def open_backend(address: Address, settings: Settings) -> Backend:
 
 
 def open_ledger(address: Address, settings: Settings) -> Ledger:
-    return StoreLedger(SqlKeyRecords(SQLite(address, settings)), settings.timeout)
+    records = SqlKeyRecords(SQLite(address, settings))
+    return StoreLedger(reconnecting(records, settings.timeout), settings.timeout)
 
 
 class SQLite(Database):
     """There is one writer at a time, so nothing needs a lock of its own."""
 
-    writers = 1
+    keep_idle = True
     serial_type = "INTEGER PRIMARY KEY AUTOINCREMENT"
     bytes_type = "BLOB"
     skip_locked = ""
@@ -87,6 +89,7 @@ class SQLite(Database):
 
     async def listen(self, notify: Notify) -> None:
         """SQLite sends no notices, but it can say cheaply whether anyone has written to the file."""
+        self._readers.grow_to(2)  # A worker's key checks must not wait for a count.
         soonest = Statement(f"""
             SELECT topic, min(wait_ms) FROM (
                 SELECT topic, (SELECT min(wake_ms) - @now FROM {self.messages} AS m
