@@ -5,6 +5,7 @@ A namespace's keys share a hash tag, so finding them in a cluster takes no more 
 
 import copy
 import hashlib
+import logging
 import secrets
 import socket
 import ssl
@@ -28,6 +29,7 @@ from mqdelay.backends.redis.options import take_options
 
 FORMAT_VERSION = 1
 
+_log = logging.getLogger("mqdelay")
 _Node = tuple[str, int]
 _CONNECTIONS = 4
 _SECONDS_PER_NODE = 2.0
@@ -137,6 +139,7 @@ class Server:
         self.database: int = self._options["db"]
         self._named = [(host or "localhost", port or 6379) for host, port in address.hosts]
         self._nodes = list(self._named)
+        self._knows_persistence = False
         self._pool = Pool(self.open, _CONNECTIONS)
 
     def clone(self) -> "Server":
@@ -208,10 +211,24 @@ class Server:
             version, _ = await connection.evaluate(_HELLO, *self._greeting())
             check_format(int(version), FORMAT_VERSION, self.address)
             await self._learn_nodes(connection)
+            if not self._knows_persistence:
+                await self._check_persistence(connection)
         except BaseException:
             await connection.close()
             raise
         return connection
+
+    async def _check_persistence(self, connection: Connection) -> None:
+        info = b""
+        with suppress(Declined, ConfigurationError):  # Not ours to ask.
+            info = await connection.call("INFO", "persistence")
+        if b"aof_enabled:0" in info and not self._knows_persistence:  # Connections open side by side.
+            _log.warning(
+                "%s has no append-only file, so a crash of Redis loses what it stored since its last "
+                "snapshot. `mqdelay doctor` says what to do",
+                self.address,
+            )
+        self._knows_persistence = True
 
     async def _learn_nodes(self, connection: Connection) -> None:
         """So that a cluster can still be found once the nodes in the URL are gone."""
