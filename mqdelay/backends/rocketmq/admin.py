@@ -1,6 +1,5 @@
 """What can be seen and repaired through a proxy, which has no counts and no lists."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
 
 from mqdelay._contract.admin import Finding, Stats, judge_clock
@@ -8,10 +7,9 @@ from mqdelay._contract.delivery import Delivery
 from mqdelay._model.clock import Clock
 from mqdelay._model.envelope import Inbox
 from mqdelay._model.errors import Unavailable, Unsupported
-from mqdelay.backends.rocketmq.leases import Lease
+from mqdelay.backends.rocketmq.keeper import put_back
 from mqdelay.backends.rocketmq.protocol import MAX_BATCH
 from mqdelay.backends.rocketmq.proxy import Proxy
-from mqdelay.backends.rocketmq.publisher import IN_FLIGHT
 from mqdelay.backends.rocketmq.reader import Reader
 from mqdelay.backends.rocketmq.topology import Topology
 
@@ -47,7 +45,7 @@ class RocketAdmin:
             yield sorted(reader.renewer.held, key=lambda letter: letter.envelope.due_ms)
         finally:
             try:
-                await _put_back(list(reader.renewer.held))
+                await put_back(list(reader.renewer.held))
             finally:
                 await reader.close(self._proxy.timeout)
             if lost_acks := reader.renewer.unconfirmed_acks:
@@ -79,7 +77,7 @@ class RocketAdmin:
             ),
             Finding(
                 "unknown",
-                "Unread messages and dead letters are deleted when the broker's retention ends",
+                "A group with no worker loses its messages and dead letters when the broker's retention ends",
                 f"Look for a fileReservedTime well over 24 (hours) in: {_SEE_CONFIG}",
             ),
         ]
@@ -87,19 +85,12 @@ class RocketAdmin:
     async def _take_all(self, reader: Reader, broker: str) -> None:
         began_ms = self._proxy.clock.now_ms() + _TOLERABLE_SKEW_MS
         while letters := await reader.receive(broker, MAX_BATCH, 0):
-            if self._proxy.clock.known and all(letter.stored_ms > began_ms for letter in letters):
+            # One that a worker has just renewed is new by the first time, and not by the second.
+            failed_ms = min(min(letter.stored_ms, letter.envelope.due_ms) for letter in letters)
+            if self._proxy.clock.known and failed_ms > began_ms:
                 return  # A group that keeps failing would never let the topic run dry.
 
     def _compare_clocks(self, asked_ms: int) -> Finding:
         if not self._proxy.clock.known:
             return Finding("unknown", "The server does not tell its time", "Keep the clocks in step with NTP")
         return judge_clock(self._proxy.clock.now_ms(), asked_ms, self._clock.now_ms(), _TOLERABLE_SKEW_MS)
-
-
-async def _put_back(letters: Sequence[Lease]) -> None:
-    """After an error the rest come back by themselves, when their leases end."""
-    for start in range(0, len(letters), IN_FLIGHT):
-        stores = (letter.replace(letter.envelope) for letter in letters[start : start + IN_FLIGHT])
-        for error in await asyncio.gather(*stores, return_exceptions=True):
-            if error:
-                raise Unavailable(f"some dead letters are hidden for a few minutes, since {error}") from error

@@ -13,6 +13,7 @@ from mqdelay._model.errors import ConfigurationError, Unsupported
 from mqdelay._runtime.lanes import for_each
 from mqdelay.backends.ledger_keys import LedgerKeys
 from mqdelay.backends.rocketmq.admin import RocketAdmin
+from mqdelay.backends.rocketmq.keeper import Keeper
 from mqdelay.backends.rocketmq.proxy import Proxy
 from mqdelay.backends.rocketmq.publisher import Publisher
 from mqdelay.backends.rocketmq.reader import NotSetUp, Reader
@@ -42,9 +43,9 @@ class RocketBackend:
         self._publisher = Publisher(proxy, self._topology, settings.clock)
         self._new_reader = partial(Reader, proxy, self._topology, self._publisher, settings.clock)
         self._subscriptions: WeakSet[RocketSubscription] = WeakSet()
-        open_dead_letters = partial(self._new_reader, lease_seconds=_DEAD_LETTER_LEASE_SECONDS, dead=True)
+        self._open_dead = partial(self._new_reader, lease_seconds=_DEAD_LETTER_LEASE_SECONDS, dead=True)
         self.setup = RocketSetup(self._topology, self._set_up)
-        self.admin = RocketAdmin(proxy, self._topology, settings.clock, open_dead_letters)
+        self.admin = RocketAdmin(proxy, self._topology, settings.clock, self._open_dead)
 
     @property
     def keys(self) -> LedgerKeys:
@@ -71,7 +72,8 @@ class RocketBackend:
     ) -> RocketSubscription:
         reader = self._new_reader(inbox, self._lease_seconds)
         brokers = await self._proxy.retry(reader.join)
-        subscription = RocketSubscription(reader, brokers, capacity, deliver, self._proxy.timeout)
+        keeper = Keeper(self._proxy, inbox, self._open_dead)
+        subscription = RocketSubscription(reader, keeper, brokers, capacity, deliver, self._proxy.timeout)
         self._subscriptions.add(subscription)
         return subscription
 

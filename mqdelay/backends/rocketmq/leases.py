@@ -44,6 +44,10 @@ class Lease:
             await self._renewer.store(successor)
             self.ack()
 
+    async def store_again(self) -> None:
+        """Whether or not it is still held, so that a return means that there is a newer copy."""
+        await self._renewer.store(self.envelope)
+
     async def give_back(self) -> None:
         """RocketMQ has no nack, and counts each expiry against a message. So a copy goes back instead."""
         with suppress(MqdelayError):

@@ -7,6 +7,7 @@ from functools import partial
 
 from mqdelay._contract.delivery import Delivery
 from mqdelay._runtime.supervision import BackgroundLoop
+from mqdelay.backends.rocketmq.keeper import Keeper
 from mqdelay.backends.rocketmq.leases import Lease
 from mqdelay.backends.rocketmq.reader import LONGEST_POLL_SECONDS, Reader
 
@@ -21,12 +22,14 @@ class RocketSubscription:
     def __init__(
         self,
         reader: Reader,
+        keeper: Keeper,
         brokers: set[str],
         capacity: int,
         deliver: Callable[[Delivery], None],
         timeout: float,
     ) -> None:
         self._reader = reader
+        self._keeper = keeper
         self._capacity = capacity
         self._deliver = deliver
         self._timeout = timeout
@@ -58,6 +61,7 @@ class RocketSubscription:
     async def stop(self) -> None:
         self._stopped = True
         self._changed.set()
+        self._keeper.stop()
         await self._rejoining.stop()
 
     async def close(self) -> None:
@@ -67,7 +71,8 @@ class RocketSubscription:
         try:
             # The broker knows nothing of a cancelled poll, and would hide the next messages for a lease.
             seconds = min(LONGEST_POLL_SECONDS + 1, self._timeout)
-            await asyncio.gather(*(poller.wait(seconds) for poller in pollers if poller.healthy))
+            polls = (poller.wait(seconds) for poller in pollers if poller.healthy)
+            await asyncio.gather(self._keeper.close(seconds), *polls)
         except asyncio.CancelledError:
             deadline = 0
             raise
