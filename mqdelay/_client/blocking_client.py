@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
@@ -13,9 +12,10 @@ from mqdelay._client.blocking_calls import BlockingCalls
 from mqdelay._client.session import Session, url_or_default
 from mqdelay._contract.address import PasswordSource
 from mqdelay._contract.urls import Url
+from mqdelay._model.clock import system_time_ns
 from mqdelay._model.durations import Duration
 from mqdelay._model.hooks import Hook
-from mqdelay._runtime.loop_thread import LoopThread
+from mqdelay._runtime.loop_thread import CallersLoop, LoopThread, new_loop
 from mqdelay._runtime.threads import threads
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class BlockingClient(BlockingCalls):
     """
 
     _session: Session
-    _thread: LoopThread | None
+    _thread: LoopThread | CallersLoop | None
     _disconnect: "weakref.finalize[..., BlockingClient]"
 
     def __init__(
@@ -42,7 +42,7 @@ class BlockingClient(BlockingCalls):
         password: PasswordSource | None = None,
         timeout: Duration = "10s",
         hooks: Iterable[Hook] = (),
-        clock: Callable[[], int] = time.time_ns,
+        clock: Callable[[], int] = system_time_ns,
     ) -> None:
         url = url_or_default(capture.url_or_stand_in(url))
         self._new_session = partial(Session.open, url, password, timeout, tuple(hooks), clock)
@@ -62,8 +62,9 @@ class BlockingClient(BlockingCalls):
         """Disconnect and end the background thread. A later call connects again."""
         with self._lock:
             if thread := self._thread:
-                self._session, self._thread = self._new_session(), None
-                self._disconnect()
+                session, self._session, self._thread = self._session, self._new_session(), None
+                self._disconnect.detach()  # Calling it does nothing once the process has begun to exit.
+                thread.stop_after(session.close)
         # Outside the lock: one made before gevent patched `threading` would block every greenlet.
         if thread:
             thread.join()
@@ -82,7 +83,7 @@ class BlockingClient(BlockingCalls):
                 # A TLS context made before gevent patched `ssl` cannot wrap gevent's sockets.
                 if self._made_for is not type(threads()):
                     self._session, self._made_for = self._new_session(), type(threads())
-                self._thread = LoopThread()
+                self._thread = new_loop()
                 # Also runs if the client is dropped without being closed.
                 self._disconnect = weakref.finalize(self, self._thread.stop_after, self._session.close)
                 self._disconnect.atexit = False
@@ -92,7 +93,7 @@ class BlockingClient(BlockingCalls):
 
 _instances: weakref.WeakSet[BlockingClient] = weakref.WeakSet()
 # A child shares these sockets with its parent: even collecting them as garbage could disturb it.
-_inherited: list[tuple[Session, LoopThread]] = []
+_inherited: list[tuple[Session, LoopThread | CallersLoop]] = []
 
 
 def _start_afresh_in_child() -> None:

@@ -1,4 +1,3 @@
-import time
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -9,6 +8,7 @@ from mqdelay._client.blocking_calls import BlockingCalls, OnClientLoop
 from mqdelay._client.session import Session
 from mqdelay._contract.address import PasswordSource
 from mqdelay._contract.urls import Url
+from mqdelay._model.clock import system_time_ns
 from mqdelay._model.durations import Duration
 from mqdelay._model.hooks import Hook
 from mqdelay._model.limits import HeaderValue, Key
@@ -37,7 +37,7 @@ class Client:
         password: PasswordSource | None = None,
         timeout: Duration = "10s",
         hooks: Iterable[Hook] = (),
-        clock: Callable[[], int] = time.time_ns,
+        clock: Callable[[], int] = system_time_ns,
     ) -> None:
         self._own_session = Session.open(capture.url_or_stand_in(url), password, timeout, hooks, clock)
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -14,7 +13,7 @@ from mqdelay._contract.address import Address, PasswordSource
 from mqdelay._contract.backend import Backend
 from mqdelay._contract.schedule import Waiting
 from mqdelay._contract.urls import Url, url_text
-from mqdelay._model.clock import Clock, to_datetime
+from mqdelay._model.clock import Clock, system_time_ns, to_datetime
 from mqdelay._model.durations import Duration, to_ms, to_timeout
 from mqdelay._model.envelope import Envelope
 from mqdelay._model.errors import (
@@ -65,7 +64,7 @@ class Session:
         password: PasswordSource | None = None,
         timeout: Duration = "10s",
         hooks: Iterable[Hook] = (),
-        clock: Callable[[], int] = time.time_ns,
+        clock: Callable[[], int] = system_time_ns,
     ) -> Self:
         """Takes a client's arguments, and checks them. Does no I/O."""
         address, seconds, own_clock = (

@@ -1,6 +1,7 @@
 """Instants, as whole milliseconds since the Unix epoch."""
 
 import re
+import sys
 import time
 import zoneinfo
 from collections.abc import Callable
@@ -21,11 +22,21 @@ EPOCH_MS_RANGE = range(-62_135_596_800_000, 253_402_300_800_000)
 """What a datetime can hold."""
 
 
+def system_time_ns() -> int:
+    """Looks `time.time_ns` up at each call, so that a test's freezegun or mock applies."""
+    return time.time_ns()
+
+
+def elapsed() -> float:
+    """`time.monotonic`, which freezegun cannot stop. Under a stopped one, no timeout or pause would end."""
+    return time.monotonic() if sys.platform == "win32" else time.clock_gettime(time.CLOCK_MONOTONIC)
+
+
 @dataclass(frozen=True, slots=True)
 class Clock:
     """This process's idea of the time."""
 
-    time_ns: Callable[[], int] = time.time_ns
+    time_ns: Callable[[], int] = system_time_ns
 
     def now_ms(self) -> int:
         return self.time_ns() // _NS_PER_MS

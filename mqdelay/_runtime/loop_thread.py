@@ -2,13 +2,16 @@
 
 import asyncio
 import logging
+import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
 from contextvars import Context, copy_context
+from functools import partial
 from typing import Any, TypeVar
 
-from mqdelay._runtime.threads import Mailbox, threads
+from mqdelay._model.clock import elapsed
+from mqdelay._runtime.threads import Mailbox, call_on_thread, threads
 
 _log = logging.getLogger("mqdelay")
 T = TypeVar("T")
@@ -21,6 +24,21 @@ def submit(loop: asyncio.AbstractEventLoop, call: Callable[[], Awaitable[T]]) ->
         return await call()
 
     return asyncio.run_coroutine_threadsafe(run(), loop)
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    """Keeps working when a test has frozen the time, and while the process exits."""
+
+    def time(self) -> float:
+        return elapsed()
+
+    def run_in_executor(  # type: ignore[override]
+        self, executor: Executor | None, func: Callable[..., T], *args: Any
+    ) -> asyncio.Future[T]:
+        if executor:
+            return super().run_in_executor(executor, func, *args)
+        # The default executor, which looks up host names, refuses work once the main thread has ended.
+        return asyncio.wrap_future(call_on_thread(partial(func, *args), "mqdelay call"), loop=self)
 
 
 class LoopThread:
@@ -94,7 +112,45 @@ class LoopThread:
             if self._calls:  # Cancelling them would leave their callers with no outcome.
                 await asyncio.wait(self._calls)
 
-        run_async(idle())
+        with asyncio.Runner(loop_factory=_Loop) as runner:
+            runner.run(idle())
+
+
+class CallersLoop:
+    """Stands in for a `LoopThread` where none can start. Each caller in turn runs the loop for its call."""
+
+    def __init__(self) -> None:
+        self._loop = _Loop()
+        self._turn = threading.Lock()
+
+    def start(self, call: Callable[[], Awaitable[T]]) -> Callable[[], T]:
+        async def run() -> T:
+            return await call()
+
+        def wait() -> T:
+            with self._turn:
+                callers_own = asyncio._get_running_loop()
+                asyncio._set_running_loop(None)
+                try:
+                    return self._loop.run_until_complete(run())
+                finally:
+                    asyncio._set_running_loop(callers_own)
+
+        return wait
+
+    def stop_after(self, call: Callable[[], Awaitable[None]]) -> None:
+        self._last = call
+
+    def join(self) -> None:
+        self.start(self._last)()
+        self._loop.close()
+
+
+def new_loop() -> LoopThread | CallersLoop:
+    try:
+        return LoopThread()
+    except RuntimeError:  # From Python 3.12 on, no thread starts at exit.
+        return CallersLoop()
 
 
 def run_async(work: Coroutine[Any, Any, T], *, survive_exits: bool = False) -> T:

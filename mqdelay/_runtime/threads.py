@@ -8,6 +8,7 @@ import queue
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
@@ -42,6 +43,24 @@ class _StandardThreads:
 
     def new_native_lock(self) -> threading.Lock:
         return threading.Lock()
+
+
+def call_on_thread(work: Callable[[], T], name: str) -> Future[T]:
+    """Unlike an executor, this works while the process exits, and does not hold the exit up."""
+    outcome: Future[T] = Future()
+    try:
+        threading.Thread(target=fulfil, args=(outcome, work), name=name, daemon=True).start()
+    except RuntimeError:  # From Python 3.12 on, no thread starts at exit.
+        fulfil(outcome, work)
+    return outcome
+
+
+def fulfil(outcome: Future[T], work: Callable[[], T]) -> None:
+    if outcome.set_running_or_notify_cancel():
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
 
 
 def threads() -> Threads:

@@ -53,7 +53,7 @@ class SQLite(Database):
         self.path = Path(os.path.expanduser(name)).absolute()
 
     async def open(self) -> Connection:
-        return Connection(self.path)
+        return Connection(self.path, self.timeout)
 
     def table(self, name: str) -> str:
         return f'"{self.namespace}_{name}"'

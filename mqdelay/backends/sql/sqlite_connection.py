@@ -1,6 +1,7 @@
 """A connection to a SQLite file that is safe to await, to share with other processes, and to fork."""
 
 import asyncio
+import math
 import os
 import queue
 import sqlite3
@@ -13,8 +14,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakSet
 
+from mqdelay._model.clock import elapsed
 from mqdelay._model.errors import ConfigurationError, MqdelayError, Unavailable
-from mqdelay._runtime.threads import threads
+from mqdelay._runtime.threads import fulfil, threads
 from mqdelay.backends.leases.store import Declined
 from mqdelay.backends.sql.statements import MissingTable, Mode, Rows, Statement
 
@@ -29,9 +31,10 @@ _UNUSABLE = {sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PE
 class Connection:
     """Does its work on a daemon thread. An executor would refuse work at exit, or hold the exit up."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, timeout: float) -> None:
         self.in_use = threads().new_native_lock()  # A fork waits for it, and must not switch greenlets.
         self._path = path
+        self._timeout = timeout
         # Looked up now, since gevent may have patched `queue` after this module was imported.
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._closing = threading.Event()
@@ -39,7 +42,11 @@ class Connection:
         self._data_version: int | None = None
         with _registering:
             _connections.add(self)
-        threading.Thread(target=self._serve, name="mqdelay sqlite", daemon=True).start()
+        self._has_thread = True
+        try:
+            threading.Thread(target=self._serve, name="mqdelay sqlite", daemon=True).start()
+        except RuntimeError:  # From Python 3.12 on, no thread starts at exit. The work then blocks the loop.
+            self._has_thread = False
 
     async def is_alive(self) -> bool:
         return True
@@ -86,18 +93,19 @@ class Connection:
 
     def _on_thread(self, job: Callable[[], T]) -> asyncio.Future[T]:
         outcome: Future[T] = Future()
-        self._jobs.put((job, outcome))
+        if self._has_thread:
+            self._jobs.put((job, outcome))
+        else:
+            fulfil(outcome, job)
         return asyncio.wrap_future(outcome)
 
     def _serve(self) -> None:
         for job, outcome in iter(self._jobs.get, None):
-            if outcome.set_running_or_notify_cancel():
-                try:
-                    outcome.set_result(job())
-                except Exception as error:
-                    outcome.set_exception(error)
+            fulfil(outcome, job)
 
     def _when_free(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        # A blocked loop cannot keep the deadline.
+        give_up_at = math.inf if self._has_thread else elapsed() + self._timeout
         while not self._closing.is_set():
             try:
                 with self.in_use:
@@ -105,6 +113,8 @@ class Connection:
             except sqlite3.Error as error:
                 if _code(error) != sqlite3.SQLITE_BUSY:
                     raise self._explain(error) from error
+                if elapsed() > give_up_at:
+                    raise Declined(f"{self._path}: {error}") from error
             time.sleep(_BUSY_SECONDS)
         raise Unavailable("the client was closed")
 
