@@ -38,7 +38,7 @@ class _Loop(asyncio.SelectorEventLoop):
         if executor:
             return super().run_in_executor(executor, func, *args)
         # The default executor, which looks up host names, refuses work once the main thread has ended.
-        return asyncio.wrap_future(call_on_thread(partial(func, *args), "mqdelay call"), loop=self)
+        return call_on_thread(partial(func, *args), "mqdelay call")
 
 
 class LoopThread:

@@ -4,11 +4,13 @@ asyncio keeps one running loop for each real thread. A loop on a greenlet would 
 Django would refuse queries, and no second loop could start.
 """
 
+import asyncio
 import queue
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
@@ -45,9 +47,9 @@ class _StandardThreads:
         return threading.Lock()
 
 
-def call_on_thread(work: Callable[[], T], name: str) -> Future[T]:
+def call_on_thread(work: Callable[[], T], name: str) -> asyncio.Future[T]:
     """Unlike an executor, this works while the process exits, and does not hold the exit up."""
-    outcome: Future[T] = Future()
+    outcome: asyncio.Future[T] = asyncio.get_running_loop().create_future()
     try:
         threading.Thread(target=fulfil, args=(outcome, work), name=name, daemon=True).start()
     except RuntimeError:  # From Python 3.12 on, no thread starts at exit.
@@ -55,12 +57,19 @@ def call_on_thread(work: Callable[[], T], name: str) -> Future[T]:
     return outcome
 
 
-def fulfil(outcome: Future[T], work: Callable[[], T]) -> None:
-    if outcome.set_running_or_notify_cancel():
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
+def fulfil(outcome: asyncio.Future[T], work: Callable[[], T]) -> None:
+    """Do the work on this thread, unless it was cancelled.
+
+    `asyncio.wrap_future` would not do: from Python 3.15 on, it does not wake the loop from a greenlet.
+    """
+    if outcome.cancelled():
+        return
+    try:
+        settle = partial(outcome.set_result, work())
+    except Exception as error:
+        settle = partial(outcome.set_exception, error)
+    with suppress(RuntimeError):  # The loop has closed.
+        outcome.get_loop().call_soon_threadsafe(lambda: outcome.cancelled() or settle())
 
 
 def threads() -> Threads:

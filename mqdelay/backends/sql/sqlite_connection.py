@@ -8,10 +8,10 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 from weakref import WeakSet
 
 from mqdelay._model.clock import elapsed
@@ -36,7 +36,7 @@ class Connection:
         self._path = path
         self._timeout = timeout
         # Looked up now, since gevent may have patched `queue` after this module was imported.
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._closing = threading.Event()
         self._file: sqlite3.Connection | None = None
         self._data_version: int | None = None
@@ -92,16 +92,16 @@ class Connection:
         self._file = self._data_version = None
 
     def _on_thread(self, job: Callable[[], T]) -> asyncio.Future[T]:
-        outcome: Future[T] = Future()
+        outcome: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         if self._has_thread:
-            self._jobs.put((job, outcome))
+            self._jobs.put(partial(fulfil, outcome, job))
         else:
             fulfil(outcome, job)
-        return asyncio.wrap_future(outcome)
+        return outcome
 
     def _serve(self) -> None:
-        for job, outcome in iter(self._jobs.get, None):
-            fulfil(outcome, job)
+        for job in iter(self._jobs.get, None):
+            job()
 
     def _when_free(self, work: Callable[[sqlite3.Connection], T]) -> T:
         # A blocked loop cannot keep the deadline.
