@@ -14,7 +14,6 @@ from mqdelay._runtime import pool
 from mqdelay._runtime.deadlines import deadline
 from mqdelay._runtime.reconnecting import NotConnected
 from mqdelay.backends.leases.store import Declined, Notify
-from mqdelay.backends.sql import tables
 from mqdelay.backends.sql.statements import Connection, MissingTable, Mode, Rows, Statement
 
 __all__ = ["Database", "MissingTable", "Mode", "Rows", "Statement"]
@@ -49,7 +48,8 @@ class Database(ABC):
         """How a statement names one of `tables.TABLES`."""
 
     @abstractmethod
-    async def find_tables(self, connection: Connection) -> tables.Found: ...
+    async def prepare(self, connection: Connection) -> None:
+        """Find the tables, and hand them to `tables.prepare`."""
 
     @abstractmethod
     def lock(self, names: Iterable[str], *, shared: bool = False) -> list[Statement]:
@@ -140,5 +140,5 @@ class Database(ABC):
         # It looks again if another process gets there first: one may create the schema, and one the tables.
         for _ in range(2):
             with suppress(Declined):
-                return await tables.prepare(self, connection)
-        return await tables.prepare(self, connection)
+                return await self.prepare(connection)
+        return await self.prepare(connection)

@@ -17,13 +17,12 @@ from mqdelay._runtime.reconnecting import reconnecting
 from mqdelay.backends.leases.backend import StoreBackend
 from mqdelay.backends.leases.ledger import StoreLedger
 from mqdelay.backends.leases.store import NOTICE_MS, Notify
-from mqdelay.backends.sql import statements
+from mqdelay.backends.sql import statements, tables
 from mqdelay.backends.sql.database import Database, Statement
 from mqdelay.backends.sql.key_records import SqlKeyRecords
 from mqdelay.backends.sql.postgres_connection import Connection, connect
 from mqdelay.backends.sql.postgres_schema import Schema
 from mqdelay.backends.sql.store import SqlStore
-from mqdelay.backends.sql.tables import Found
 
 _SAMPLE_PAGES = 350
 _RISKS: dict[str, tuple[Literal["warning", "fault"], str]] = {
@@ -66,8 +65,8 @@ class Postgres(Database):
     def table(self, name: str) -> str:
         return self._home.table(name)
 
-    async def find_tables(self, connection: statements.Connection) -> Found:
-        return await self._home.find_tables(connection)
+    async def prepare(self, connection: statements.Connection) -> None:
+        await tables.prepare(self, connection, await self._home.find_tables(connection))
 
     def advice_on_rights(self) -> str:
         advice = ""

@@ -19,7 +19,7 @@ from mqdelay.backends.sql.database import Database, Statement
 from mqdelay.backends.sql.key_records import SqlKeyRecords
 from mqdelay.backends.sql.sqlite_connection import Connection
 from mqdelay.backends.sql.store import SqlStore
-from mqdelay.backends.sql.tables import INDEXES, TABLES, Found
+from mqdelay.backends.sql.tables import INDEXES, TABLES, Found, prepare
 
 _OLDEST_VERSION = (3, 35)
 
@@ -58,10 +58,10 @@ class SQLite(Database):
     def table(self, name: str) -> str:
         return f'"{self.namespace}_{name}"'
 
-    async def find_tables(self, connection: statements.Connection) -> Found:
+    async def prepare(self, connection: statements.Connection) -> None:
         [rows] = await connection.run([Statement("SELECT lower(name) FROM sqlite_master")], "read")
         present = {name for name in (*TABLES, *INDEXES) if (f"{self.namespace}_{name}".lower(),) in rows}
-        return Found(present, self.schema, [])
+        await prepare(self, connection, Found(present, self.schema, []))
 
     def check_exists(self) -> None:
         if not self.path.exists():

@@ -3,14 +3,11 @@
 import logging
 import secrets
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from mqdelay._model.errors import ConfigurationError
 from mqdelay.backends.leases.store import check_format
+from mqdelay.backends.sql.database import Database
 from mqdelay.backends.sql.statements import Connection, Statement
-
-if TYPE_CHECKING:
-    from mqdelay.backends.sql.database import Database
 
 FORMAT_VERSION = 2
 
@@ -77,14 +74,13 @@ class Found:
     """Makes a place for the tables, and moves those that are elsewhere into it."""
 
 
-def upgrade_from_1(db: "Database") -> list[Statement]:
+def upgrade_from_1(db: Database) -> list[Statement]:
     """These run once, when every table is in place."""
     return [Statement(f"UPDATE {db.schema} SET version = 2")]
 
 
-async def prepare(db: "Database", connection: Connection) -> None:
+async def prepare(db: Database, connection: Connection, found: Found) -> None:
     """Changes only what is missing or old, so a user with no right to create tables can use them."""
-    found = await db.find_tables(connection)
     version = await _read_version(db, connection, found)
     missing = [name for name in (*TABLES, *INDEXES) if name not in found.present]
     if version == FORMAT_VERSION and not missing and not found.placing:
@@ -110,7 +106,7 @@ async def prepare(db: "Database", connection: Connection) -> None:
         _log.warning("%s had lost %s: created again. What a dropped table held is gone", db.address, names)
 
 
-async def _read_version(db: "Database", connection: Connection, found: Found) -> int | None:
+async def _read_version(db: Database, connection: Connection, found: Found) -> int | None:
     if "schema" not in found.present:
         return None
     [rows] = await connection.run([Statement(f"SELECT version, namespace FROM {found.marker}")], "read")
@@ -125,7 +121,7 @@ async def _read_version(db: "Database", connection: Connection, found: Found) ->
     return int(version)
 
 
-def _create(db: "Database", name: str) -> Statement:
+def _create(db: Database, name: str) -> Statement:
     if name in TABLES:
         return Statement(f"CREATE TABLE IF NOT EXISTS {db.table(name)} {TABLES[name].format(db=db)}")
     return Statement(f'CREATE INDEX IF NOT EXISTS "{db.namespace}_{name}" ON {INDEXES[name].format(db=db)}')
