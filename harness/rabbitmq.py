@@ -104,6 +104,15 @@ class RabbitMQ(Server, servers.RabbitMQ):
         super().__exit__()
 
     @contextmanager
+    def quick_retries(self) -> Iterator[None]:
+        """Queues that are declared meanwhile try a stalled message again after a second, not 3 minutes."""
+        self.ctl("eval", "application:set_env(rabbit, dead_letter_worker_publisher_confirm_timeout, 1000).")
+        try:
+            yield
+        finally:
+            self.ctl("eval", BACK_TO_STOCK)
+
+    @contextmanager
     def stuttering(self, process: str, stop_ms: int, run_ms: int) -> Iterator[None]:
         """Keep stopping one Erlang process, as a slow disk or a crowded machine does."""
         self.ctl(
