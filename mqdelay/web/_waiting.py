@@ -146,8 +146,10 @@ def _new_time(form: Mapping[str, str], due_at: datetime) -> datetime:
     try:
         if "amount" in form:
             at = due_at + timedelta(seconds=float(form["amount"]) * int(form["unit"]))
+        elif form.get("offset"):
+            at = datetime.fromisoformat(form["at"] + form["offset"])
         else:
-            at = datetime.fromisoformat(form.get("instant") or form["at"] + "Z")
+            raise HTTPException(400, "That time came without a zone, so nothing was changed: reload the page")
         is_past = at < datetime.now(UTC)
     except (KeyError, ValueError, TypeError, OverflowError):
         raise InvalidArgument("that is not a time: give a number of minutes, or a date and a time") from None

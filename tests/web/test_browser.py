@@ -113,14 +113,35 @@ async def test_the_order_story(page, site, url, mq, serve):
 
 
 @pytest.mark.targets("sqlite")
-async def test_a_time_that_the_clocks_skip_is_refused(page, url, mq, serve):
+async def test_a_typed_time_is_in_the_zone_shown_or_is_refused(page, url, mq, serve):
     await mq.publish("order", 1, delay="1h", key=7)
     address, _ = await serve(url, "--allow-changes")
+    at = (datetime.now(UTC) + timedelta(days=30)).replace(hour=9, minute=0, second=0, microsecond=0)
+
+    for zone, has_script in (("America/Los_Angeles", True), ("UTC", False)):
+        tab = await page.context.browser.new_page(
+            timezone_id="America/Los_Angeles", java_script_enabled=has_script
+        )
+        await tab.goto(f"{address}message?topic=order&key=7")
+        await (field := tab.get_by_label(f"Move to {zone}")).fill(f"{at:%Y-%m-%dT%H:%M}")
+        await tab.goto(f"{address}waiting")
+        await tab.go_back()
+        await expect(field).to_have_value(f"{at:%Y-%m-%dT%H:%M}")
+        await tab.get_by_role("button", name="Move").click()
+        await expect(tab.get_by_text("The message is rescheduled")).to_be_visible()
+        assert (await mq.get("order", key=7)).due_at == at.replace(tzinfo=ZoneInfo(zone))
+
     in_london = await page.context.browser.new_page(timezone_id="Europe/London")
     await in_london.goto(f"{address}message?topic=order&key=7")
-    for time, exists in (("01:30", False), ("00:30", True), ("02:30", True)):
-        await (field := in_london.get_by_label("Move to")).fill(f"2030-03-31T{time}")
-        assert await field.evaluate("field => field.checkValidity()") == exists
+    field = in_london.get_by_label("Move to")
+    for day in ("2030-03-31", "2030-10-27"):  # The clocks skip an hour, and then repeat one.
+        for time, is_clear in (("00:30", True), ("02:30", True), ("01:30", False)):
+            await field.fill(f"{day}T{time}")
+            assert await field.evaluate("field => field.checkValidity()") == is_clear
+    await in_london.goto(f"{address}waiting")
+    await in_london.go_back()
+    await in_london.get_by_role("button", name="Move").click()
+    assert "comes twice" in await field.evaluate("field => field.validationMessage")
 
 
 @pytest.mark.targets("postgres")

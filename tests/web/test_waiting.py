@@ -141,6 +141,7 @@ async def test_move_and_run_now(site, mq, visit):
     for mistake in ("", "nan", "inf", "1e300", "-600"):
         assert (await page.press("Postpone", amount=mistake, unit=60)).status == 400
     at = datetime.now(UTC).replace(second=0, microsecond=0) + timedelta(days=3)
+    assert "without a zone" in (await page.press("Move", at=f"{at:%Y-%m-%dT%H:%M}", offset="")).text
     page = await page.press("Move", at=f"{at:%Y-%m-%dT%H:%M}")
     assert (await mq.get("order", key=7)).due_at == at
     assert "key 7 is due now" in (await page.press("Yes, run it")).text

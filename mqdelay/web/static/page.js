@@ -5,8 +5,9 @@ const formats = {
   clock: new Intl.DateTimeFormat([], clock),
   short: new Intl.DateTimeFormat([], { ...clock, year: "numeric", month: "short", day: "numeric" }),
   long: new Intl.DateTimeFormat([], { dateStyle: "full", timeStyle: "long" }),
-  wall: new Intl.DateTimeFormat("en-GB", { timeStyle: "short" }),
+  offset: new Intl.DateTimeFormat("en", { timeZoneName: "longOffset" }),
 };
+const DAY_MS = 86_400_000;
 const regions = [...document.querySelectorAll("[data-live]")];
 const asServed = new Map(regions.map((region) => [region, region.innerHTML]));
 const edited = new WeakSet();
@@ -17,6 +18,28 @@ function localize(root) {
   }
   for (const zone of root.querySelectorAll("[data-zone]")) {
     zone.textContent = formats.long.resolvedOptions().timeZone;
+    zone.closest("form").elements.offset.value = ""; // It was served as UTC's.
+  }
+}
+
+// Such as "-08:00", in the zone that the page shows.
+function offsetAt(instant) {
+  const name = formats.offset.formatToParts(instant).find(({ type }) => type === "timeZoneName");
+  return name.value.replace("GMT", "") || "Z";
+}
+
+// Gives a typed time its offset. On the day that the clocks change, it may have none or two.
+function setOffset(field) {
+  field.setCustomValidity("");
+  if (!field.validity.valid) return;
+  const near = Date.parse(`${field.value}Z`);
+  const offsets = [...new Set([near - DAY_MS, near + DAY_MS].map(offsetAt))].filter(
+    (offset) => offsetAt(Date.parse(field.value + offset)) === offset,
+  );
+  field.form.elements.offset.value = offsets.length === 1 ? offsets[0] : "";
+  if (offsets.length === 0) field.setCustomValidity("The clocks go forward then, so there is no such time.");
+  if (offsets.length === 2) {
+    field.setCustomValidity("The clocks go back then, so that time comes twice. Choose an earlier one, then postpone.");
   }
 }
 
@@ -72,19 +95,16 @@ async function refresh() {
 
 document.addEventListener("input", ({ target }) => {
   edited.add(target.closest("[data-live]"));
-  if (target.name === "at") {
-    const at = new Date(target.value);
-    target.form.elements.instant.value = target.value && at.toISOString();
-    const isSkipped = target.value && formats.wall.format(at) !== target.value.split("T")[1].slice(0, 5);
-    target.setCustomValidity(isSkipped ? "The clocks go forward then, so there is no such time." : "");
-  }
+  if (target.name === "at") setOffset(target);
 });
 
 // A second click would be refused as out of date, and hide that the first one worked.
 let submittedAt = -Infinity;
 document.addEventListener("submit", (event) => {
   if (event.target.method !== "post") return;
-  if (event.timeStamp - submittedAt < 5000) event.preventDefault();
+  // After Back, the browser fills the field in again with no input event.
+  if (event.target.elements.at) setOffset(event.target.elements.at);
+  if (!event.target.reportValidity() || event.timeStamp - submittedAt < 5000) event.preventDefault();
   else submittedAt = event.timeStamp;
 });
 addEventListener("pageshow", () => (submittedAt = -Infinity));
