@@ -13,7 +13,7 @@ from mqdelay import Client, ConfigurationError, Outgoing, PublishManyError, Refu
 from mqdelay._model.envelope import Inbox
 from mqdelay.admin import Admin
 from mqdelay.backends.leases.store import BATCH_SIZE, Exchange, NewMessage
-from tests.support import ROOT, Recorder, Site, declare, eventually
+from tests.support import ROOT, Recorder, Site, declare, eventually, insist
 from tests.targets import with_options
 
 on_redis, on_expiry = pytest.mark.targets("redis"), pytest.mark.targets("redis-expiry")
@@ -127,6 +127,37 @@ async def test_the_doctor_names_settings_that_lose_messages(mq, raw):
         finding.fix for finding in await mq._session.backend.admin.diagnose() if finding.level == "fault"
     ]
     assert fixes == ["Set appendonly yes", "Set maxmemory-policy noeviction"]
+
+
+@on_redis
+async def test_a_client_says_once_that_there_is_no_persistence(site, mq, raw, caplog):
+    await mq.publish("order", 1)
+    assert "append-only" not in caplog.text
+    raw.config_set("appendonly", "no")
+    async with Client(site.url) as client:
+        await asyncio.gather(*(Admin(client).stats() for _ in range(4)))
+        raw.client_kill_filter(_type="normal")
+        await insist(lambda: client.publish("order", 2))
+    assert caplog.text.count("has no append-only file") == 1
+
+
+@on_redis
+async def test_without_config_the_doctors_advice_can_be_followed(site, mq, raw):
+    url = documented_user(site, mq, raw)
+    raw.execute_command("ACL SETUSER", "app", "+info")
+    raw.config_set("appendonly", "no")
+    hosted = (await site.client(url))._session.backend.admin
+
+    async def persistence():
+        return next(finding for finding in await hosted.diagnose() if "append-only" in finding.text)
+
+    assert (finding := await persistence()).level == "fault"
+    assert "provider's console" in finding.fix and "add a replica" in finding.fix
+    replica = raw.connection_pool.make_connection()
+    site.callback(replica.disconnect)
+    replica.send_command("SYNC")  # What a replica sends.
+    await eventually(lambda: raw.info("replication")["connected_slaves"])
+    assert (await persistence()).level == "warning"
 
 
 @on_redis

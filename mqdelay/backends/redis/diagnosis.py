@@ -24,10 +24,13 @@ async def diagnose(server: Server) -> list[Finding]:
     try:
         lines = (await server.call("INFO")).decode(errors="replace").splitlines()
     except _HIDDEN:
-        fix = "Check by hand that appendonly is yes, and that maxmemory-policy is noeviction"
+        fix = (
+            "Let this user run INFO. Or check, in the server's configuration or its provider's console, "
+            "that it persists every write and that its eviction policy is noeviction"
+        )
         return [Finding("unknown", "The server does not show its version and settings", fix)]
     info = dict(line.split(":", 1) for line in lines if ":" in line)
-    return [_version(info), _persistence(info, fsync), _eviction(info)]
+    return [_version(info), _persistence(info, fsync), _eviction(info, is_hosted=fsync is None)]
 
 
 def _version(info: dict[str, str]) -> Finding:
@@ -40,7 +43,12 @@ def _version(info: dict[str, str]) -> Finding:
 
 
 def _persistence(info: dict[str, str], fsync: str | None) -> Finding:
-    if info.get("aof_enabled") != "1":
+    if "aof_enabled" not in info:
+        fix = "Check in its provider's console that it persists every write, or has a replica that takes over"
+        return Finding("unknown", "The server does not show whether it persists its data", fix)
+    if info["aof_enabled"] != "1" and fsync is None:
+        return _hosted_without_persistence(has_replica=info.get("connected_slaves", "0") != "0")
+    if info["aof_enabled"] != "1":
         text = "The append-only file is off: a crash loses every message since the last snapshot"
         return Finding("fault", text, "Set appendonly yes")
     if info.get("aof_last_write_status") != "ok":
@@ -52,8 +60,21 @@ def _persistence(info: dict[str, str], fsync: str | None) -> Finding:
     return Finding("ok", f"The append-only file is on{risk}")
 
 
-def _eviction(info: dict[str, str]) -> Finding:
-    policy, fix = info.get("maxmemory_policy", ""), "Set maxmemory-policy noeviction"
+def _hosted_without_persistence(has_replica: bool) -> Finding:
+    """Some providers offer no append-only file, so a replica is the best that their users can do."""
+    turn_on = "Turn on persistence (appendonly yes) in the provider's console or the server's configuration"
+    elsewhere = "keep messages that must survive in PostgreSQL or RabbitMQ"
+    if has_replica:
+        text = "The append-only file is off, but there is a replica: a failover loses the last messages"
+        return Finding("warning", text, f"{turn_on}. If that is not offered, {elsewhere}")
+    text = "The append-only file is off, and there is no replica: a crash can lose every message"
+    fix = f"{turn_on}. If that is not offered, add a replica with automatic failover, or {elsewhere}"
+    return Finding("fault", text, fix)
+
+
+def _eviction(info: dict[str, str], is_hosted: bool) -> Finding:
+    where = ", in the provider's console or the server's configuration" if is_hosted else ""
+    policy, fix = info.get("maxmemory_policy", ""), f"Set maxmemory-policy noeviction{where}"
     if not policy:
         return Finding("unknown", "The server does not show its eviction policy", fix)
     if policy.startswith("allkeys"):
