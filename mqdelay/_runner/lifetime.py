@@ -16,7 +16,11 @@ _log = logging.getLogger("mqdelay")
 
 
 def stop_signal(on_repeat: Callable[[int], None] | None = None) -> asyncio.Event:
-    """An event that SIGTERM or Ctrl-C sets. A second signal calls `on_repeat`, or else ends the process."""
+    """An event that SIGTERM, Ctrl-C or SIGHUP sets.
+
+    A second SIGTERM or Ctrl-C calls `on_repeat`, or else ends the process. SIGHUP is not counted, since
+    a terminal that closes sends it twice, and systemd may send it along with SIGTERM.
+    """
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     signals = (signal.SIGTERM, signal.SIGINT)
 
@@ -28,8 +32,12 @@ def stop_signal(on_repeat: Callable[[int], None] | None = None) -> asyncio.Event
                 end_process_on(number)
         loop.call_soon_threadsafe(stop.set)
 
-    for number in signals:
-        earlier = signal.signal(number, on_signal)
+    handlers: dict[int, Callable[..., object]] = dict.fromkeys(signals, on_signal)
+    # `nohup` has it ignored, and an application may have a use of its own for it.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        handlers[signal.SIGHUP] = lambda *_: loop.is_closed() or loop.call_soon_threadsafe(stop.set)
+    for number, handler in handlers.items():
+        earlier = signal.signal(number, handler)
         if hasattr(os, "register_at_fork"):  # A handler's child process must still end on SIGTERM.
             os.register_at_fork(after_in_child=partial(signal.signal, number, earlier))
     return stop

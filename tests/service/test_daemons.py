@@ -53,6 +53,43 @@ async def test_pid_1_stops_while_it_waits_for_its_server(site, pid_namespaces, a
     assert await daemon.exit_status() == 0
 
 
+HOLDING = """
+    import os, time, mqdelay
+    worker = mqdelay.Worker("a")
+
+    @worker.on("order")
+    def handle(message):
+        print("started", message.body)
+        while not os.path.exists("go"):
+            time.sleep(0.02)
+        print("finished", message.body)
+"""
+
+
+@pytest.mark.targets("sqlite")
+async def test_sighup_drains_however_often_it_comes(site, mq):
+    daemon = Daemon(site, ["run", "app:worker"], ["env", "--default-signal=HUP"], app=HOLDING)
+    await mq.publish("order", 1)
+    await daemon.says("started 1")
+    daemon.process.send_signal(signal.SIGHUP)
+    await daemon.says("is stopping")
+    for number in (signal.SIGHUP, signal.SIGTERM):
+        daemon.process.send_signal(number)
+    (site.folder / "go").touch()
+    assert await daemon.exit_status() == 0
+    assert "finished 1" in daemon.output
+
+
+@pytest.mark.targets("sqlite")
+async def test_sighup_is_ignored_under_nohup(site, mq):
+    daemon = Daemon(site, ["run", "app:worker"], ["nohup"], app=HOLDING)
+    await daemon.says("is handling")
+    daemon.process.send_signal(signal.SIGHUP)
+    await mq.publish("order", 1, delay="200ms")
+    await daemon.says("started 1")
+    assert "is stopping" not in daemon.output
+
+
 @pytest.mark.targets("sqlite")
 async def test_failures_are_logged_whenever_the_app_calls_dictconfig(site, mq):
     app = """
