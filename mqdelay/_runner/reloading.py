@@ -24,17 +24,23 @@ class SourceWatcher:
             before, self._seen = self._seen, await asyncio.to_thread(self._scan)
             if changed and before == self._seen:
                 return os.path.relpath(min(changed), self._root)
-            changed |= {file for file, _ in before ^ self._seen}
+            changed |= {file for file, *_ in before ^ self._seen}
 
-    def _scan(self) -> set[tuple[str, int]]:
+    def _scan(self) -> set[tuple[str, str, int]]:
+        """Each file, with where its folder really is, so that pointing a link elsewhere is a change too."""
         found = set()
-        for folder, subfolders, names in os.walk(self._root):
-            subfolders[:] = [name for name in subfolders if _may_hold_source(Path(folder, name))]
+        visited = set(map(str, self._root.resolve().parents))  # A link may lead up, or round in a circle.
+        for folder, subfolders, names in os.walk(self._root, followlinks=True):
+            if (real_folder := os.path.realpath(folder)) in visited:
+                subfolders.clear()
+                continue
+            visited.add(real_folder)
+            subfolders[:] = sorted(name for name in subfolders if _may_hold_source(Path(folder, name)))
             for name in names:
                 if name.endswith(".py") and not name.startswith("."):
                     with suppress(OSError):  # An editor may replace a file at any moment.
                         file = os.path.join(folder, name)
-                        found.add((file, os.stat(file).st_mtime_ns))
+                        found.add((file, real_folder, os.stat(file).st_mtime_ns))
         return found
 
 
