@@ -1,12 +1,16 @@
 """The checks that are the same on every backend, around each backend's own."""
 
+import asyncio
 from collections.abc import Iterator
 
 from mqdelay._client.session import Session
-from mqdelay._contract.admin import Finding, Stats
+from mqdelay._contract.admin import Admin, Finding, GroupStats, Stats
+from mqdelay._model.envelope import Inbox
 from mqdelay._model.errors import MqdelayError
 from mqdelay.admin._canary import PREFIX, send_canary
 from mqdelay.admin._scope import Scope
+
+_LOOKS, _SECONDS_BETWEEN_LOOKS = 3, 2.0
 
 
 def counted(count: int, noun: str) -> str:
@@ -18,15 +22,38 @@ async def examine(session: Session, scope: Scope) -> list[Finding]:
     findings: list[Finding] = []
     try:
         findings += await admin.diagnose()
-        findings += _judge(await scope.stats(admin), scope)
+        findings += _judge(*await _watch_backlogs(admin, scope), scope)
     except MqdelayError as error:
         fix = "Check the URL, its password if it has one, and that any server that it names is up"
         return [*findings, Finding("fault", f"Cannot examine {session.address}: {error}", fix)]
     return [*findings, await send_canary(session)]
 
 
-def _judge(stats: Stats, scope: Scope) -> Iterator[Finding]:
+async def _watch_backlogs(admin: Admin, scope: Scope) -> tuple[Stats, set[Inbox]]:
+    """The latest counts, and the inboxes whose backlog never shrank.
+
+    To a server, a worker whose handlers all hang is a consumer like any other.
+    """
+    stats = await scope.stats(admin)
+    standing = {inbox: group.ready or 0 for inbox, group in _backlogs(stats).items() if group.consumers != 0}
+    for _ in range(_LOOKS):
+        if standing:
+            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+            stats = await scope.stats(admin)
+            now = {inbox: group.ready or 0 for inbox, group in _backlogs(stats).items()}
+            standing = {inbox: now[inbox] for inbox, ready in standing.items() if now.get(inbox, 0) >= ready}
+    return stats, set(standing)
+
+
+def _backlogs(stats: Stats) -> dict[Inbox, GroupStats]:
+    groups = [group for group in stats.groups or () if group.ready and not group.group.startswith(PREFIX)]
+    return {Inbox(group.group, group.topic): group for group in groups}
+
+
+def _judge(stats: Stats, standing: set[Inbox], scope: Scope) -> Iterator[Finding]:
     yield from _judge_groups(stats, scope)
+    for inbox, group in _backlogs(stats).items():
+        yield _judge_backlog(group, inbox in standing)
     counts = {"waiting": stats.waiting, "parked": stats.parked, "unreadable": stats.unreadable}
     if uncounted := [what for what, count in counts.items() if count is None]:
         yield Finding("unknown", f"These messages could not be counted: {', '.join(uncounted)}", stats.note)
@@ -63,20 +90,23 @@ def _judge_groups(stats: Stats, scope: Scope) -> Iterator[Finding]:
         if uncounted := [what for what, count in counts.items() if count is None]:
             fix = stats.note or "Check that every node is up, and that this user may read the group's queues"
             yield Finding("unknown", f"{who}: its {' and '.join(uncounted)} could not be counted", fix)
-        if group.ready and not group.consumers and not group.group.startswith(PREFIX):
-            fix = f"Start its worker; or, if it is retired, run `mqdelay unsubscribe {names}`"
-            if group.consumers == 0:
-                yield Finding(
-                    "fault", f"{who} has {counted(group.ready, 'due message')} and no consumer", fix
-                )
-            else:
-                yield Finding(
-                    "unknown",
-                    f"{who} has {counted(group.ready, 'due message')}, and may have no consumer",
-                    fix,
-                )
         if group.dead:
             text = f"{who} has {counted(group.dead, 'dead letter')}"
             yield Finding(
                 "warning", text, f"See why with `mqdelay dead list {names}`, then replay or drop them"
             )
+
+
+def _judge_backlog(group: GroupStats, is_standing: bool) -> Finding:
+    has = f"Group {group.group} on {group.topic} has {counted(group.ready or 0, 'due message')}"
+    if group.consumers == 0:
+        fix = f"Start its worker; or, if it is retired, run `mqdelay unsubscribe {group.group} {group.topic}`"
+        return Finding("fault", f"{has} and no consumer", fix)
+    if is_standing:
+        return Finding(
+            "warning",
+            f"{has}, and that backlog did not shrink in {_LOOKS * _SECONDS_BETWEEN_LOOKS:g}s",
+            'If its handlers hang, its log says where after five minutes ("is still running"): give them a '
+            "timeout=, and restart it. If they are only slow, raise concurrency= or start more workers",
+        )
+    return Finding("ok", f"{has}, and that backlog is moving")
