@@ -7,17 +7,21 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from enum import IntEnum
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from mqdelay._runtime.signals import end_process_on
+from mqdelay._worker.worker import Worker
+
+if TYPE_CHECKING:
+    from mqdelay.monitoring._gauges import Gauges
 
 _log = logging.getLogger("mqdelay")
 
 LINK_VARIABLE = "MQDELAY_SUPERVISOR_FDS"
-"""Tells a process that it is a child. It holds the socket's descriptor, then the metrics folder's if any."""
+"""Tells a process that it is a child. It holds the descriptors that `SupervisorLink` takes."""
 _REPORT_SECONDS = 0.25
 
 
@@ -30,12 +34,19 @@ class Report(IntEnum):
     UNHEALTHY = 3
     FAILED = 4
     """It is about to exit with an error."""
+    NEEDS_RESTART = 5
 
 
 class SupervisorLink:
     """Reports this process's health, and stops the process if the supervisor dies."""
 
-    def __init__(self, link: int, folder_lock: int | None = None, *, stop_timeout: float) -> None:
+    def __init__(
+        self, link: int, scrapes: int, folder_lock: int | None = None, *, stop_timeout: float
+    ) -> None:
+        from multiprocessing.connection import Connection  # Only a child pays for these imports.
+
+        os.set_inheritable(scrapes, False)
+        self._scrapes = Connection(scrapes)
         self._socket = socket.socket(fileno=link)
         self._socket.set_inheritable(False)
         self._folder_lock = folder_lock
@@ -53,18 +64,23 @@ class SupervisorLink:
         return cls(*map(int, descriptors.split()), stop_timeout=stop_timeout) if descriptors else None
 
     @asynccontextmanager
-    async def reporting(self, healthy: Callable[[], bool]) -> AsyncIterator[None]:
+    async def reporting(self, workers: Sequence[Worker]) -> AsyncIterator[None]:
         """Reports come from the event loop, so they stop if a handler blocks it."""
+        from mqdelay.monitoring._gauges import Gauges
 
         async def report() -> None:
             while True:
                 await asyncio.sleep(_REPORT_SECONDS)
-                self._send(Report.HEALTHY if healthy() else Report.UNHEALTHY)
+                self._send(_state_of(workers))
 
         reports = asyncio.create_task(report())
         self._send(Report.CONNECTED)
         try:
-            yield
+            async with Gauges(workers) as gauges:
+                threading.Thread(
+                    target=self._answer, args=(gauges,), name="mqdelay gauges", daemon=True
+                ).start()
+                yield
         except BaseException:
             self._send(Report.FAILED)
             raise
@@ -84,6 +100,12 @@ class SupervisorLink:
         with suppress(OSError):  # The supervisor is suspended, or dead.
             self._socket.send(bytes([report]), socket.MSG_DONTWAIT)
 
+    def _answer(self, gauges: "Gauges") -> None:
+        """On a thread, so that an attempt's age shows even if that attempt has blocked the loop."""
+        with suppress(EOFError, OSError, RuntimeError):  # The supervisor has died, or the loop has closed.
+            while True:
+                self._scrapes.send(gauges.read(ask_server=self._scrapes.recv()))
+
     def _watch(self, stop_timeout: float) -> None:
         self._socket.settimeout(None)  # The application may have set a default.
         with suppress(ConnectionError):
@@ -93,3 +115,9 @@ class SupervisorLink:
         time.sleep(stop_timeout)
         self.leave()
         os._exit(1)
+
+
+def _state_of(workers: Sequence[Worker]) -> Report:
+    if any(worker.needs_restart for worker in workers):
+        return Report.NEEDS_RESTART
+    return Report.HEALTHY if all(worker.healthy for worker in workers) else Report.UNHEALTHY

@@ -7,6 +7,7 @@ import socket
 import sys
 import time
 from contextlib import suppress
+from multiprocessing import Pipe
 from typing import TYPE_CHECKING
 
 from mqdelay._runner.child import LINK_VARIABLE, Report
@@ -23,8 +24,10 @@ class Child:
     def __init__(self, metrics: "SharedMetrics | None") -> None:
         self._loop = asyncio.get_running_loop()
         self._socket, theirs = socket.socketpair()
-        with theirs:
-            inherited = [theirs.fileno(), metrics.lock] if metrics else [theirs.fileno()]
+        self.scrapes, their_scrapes = Pipe()
+        """Where the child is asked for its gauges."""
+        with theirs, their_scrapes:
+            inherited = [theirs.fileno(), their_scrapes.fileno(), *([metrics.lock] if metrics else [])]
             for descriptor in inherited:
                 os.set_inheritable(descriptor, True)
             environment = os.environ | {LINK_VARIABLE: " ".join(map(str, inherited))}
@@ -42,7 +45,16 @@ class Child:
 
     @property
     def healthy(self) -> bool:
-        return self._last_report == Report.HEALTHY and time.monotonic() - self._reported_at < _SILENCE_SECONDS
+        return self._last_report == Report.HEALTHY and self.responsive
+
+    @property
+    def responsive(self) -> bool:
+        """Whether its event loop is turning."""
+        return time.monotonic() - self._reported_at < _SILENCE_SECONDS
+
+    @property
+    def needs_restart(self) -> bool:
+        return self._last_report == Report.NEEDS_RESTART
 
     @property
     def failed_to_start(self) -> bool:
@@ -85,10 +97,6 @@ class Children:
         child = Child(self._metrics)
         self._by_pid[child.pid] = child
         return child
-
-    def send_signal(self, number: int) -> None:
-        for child in self.alive:
-            child.send_signal(number)
 
     def _reap(self) -> None:
         """Waits for any process, since PID 1 also inherits those that a dead child had started."""

@@ -4,17 +4,19 @@ import asyncio
 import logging
 import signal
 import time
-from collections.abc import Awaitable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from mqdelay._runner.lifetime import stop_signal
-from mqdelay._runner.listen import listening, metrics_hooks
+from mqdelay._runner.listen import metrics_hooks
 from mqdelay._runner.metrics_folder import locked_folder
 from mqdelay._runner.processes import Child, Children
 from mqdelay._runner.reloading import SourceWatcher
+from mqdelay._runner.shared_gauges import SharedGauges
 from mqdelay._runtime.backoff import Backoff
+from mqdelay.monitoring._http import BLOCKED_SECONDS, Checks, answering
 
 if TYPE_CHECKING:
     from mqdelay._runner.shared_metrics import SharedMetrics
@@ -25,13 +27,21 @@ T = TypeVar("T")
 _FAILED_STARTS = 5
 _LONGEST_PAUSE_SECONDS = 30
 _STEADY_SECONDS = 30
+_LOOK_SECONDS = 0.5
 
 
 async def supervise(count: int, *, reload: bool, listen: str | None, stop_timeout: float) -> int:
     """Run `count` children until a signal, or until they cannot start. Returns the exit status."""
     with _shared_metrics(listen) as metrics:
-        supervisor = _Supervisor(Children(metrics), count, reload, stop_timeout)
-        async with listening(listen, supervisor.is_healthy, metrics.exposition if metrics else None):
+        children = Children(metrics)
+        supervisor = _Supervisor(children, count, reload, stop_timeout)
+        # A child that is stuck is replaced, so it is no reason to restart the others by failing `/live`.
+        checks = Checks(
+            supervisor.is_healthy,
+            gauges=SharedGauges(children).read,
+            metrics=metrics.exposition if metrics else None,
+        )
+        async with nullcontext() if listen is None else answering(listen, checks):
             return await supervisor.run()
 
 
@@ -64,7 +74,7 @@ class _Supervisor:
             try:
                 failure = await self._run_until_stopped_or_changed()
             finally:
-                drained = await self._drain()
+                drained = await self._stop_children(self._children.alive)
             if self._second_signal:
                 return 128 + self._second_signal
             if self._stop.is_set():
@@ -96,7 +106,10 @@ class _Supervisor:
         backoff, failed_starts = Backoff(_LONGEST_PAUSE_SECONDS), 0
         while True:
             began = time.monotonic()
-            status = await asyncio.shield(child.status)
+            if trouble := await self._wait_for_trouble(child):
+                _log.error("Replacing process %d, since %s", child.pid, trouble)
+                await self._stop_children([child])
+            status = child.status.result()
             if self._stop.is_set():  # A terminal and systemd signal the children too.
                 return None
             self._has_started |= not child.failed_to_start
@@ -108,6 +121,19 @@ class _Supervisor:
                 backoff.reset()
             await backoff.pause()
             child = self._start_child()
+
+    async def _wait_for_trouble(self, child: Child) -> str | None:
+        """Returns why the child must be replaced, or None once it has ended."""
+        blocked_seconds = 0.0  # Added up, so that a time when this process was suspended too is left out.
+        while not child.status.done():
+            if child.needs_restart:
+                return "attempts that timed out have used up a handler's threads"
+            if blocked_seconds >= BLOCKED_SECONDS and not self._watcher:  # A developer may be in a debugger.
+                return f"its event loop has been blocked for {BLOCKED_SECONDS:g}s"
+            await asyncio.wait([child.status], timeout=_LOOK_SECONDS)
+            is_blocked = child.connected.is_set() and not child.responsive
+            blocked_seconds = blocked_seconds + _LOOK_SECONDS if is_blocked else 0
+        return None
 
     def _start_child(self) -> Child:
         child = self._children.start()
@@ -127,23 +153,30 @@ class _Supervisor:
             await self._stop.wait()
         return 128 - status if status < 0 else status or 1
 
-    async def _drain(self) -> bool:
-        """Stop every child. Returns whether they all stopped as they were asked to."""
-        statuses = [child.status for child in self._children.alive]
+    async def _stop_children(self, children: Sequence[Child]) -> bool:
+        """Returns whether they all stopped as they were asked to."""
+        statuses = [child.status for child in children]
         if not statuses:
             return True
-        self._children.send_signal(signal.SIGTERM)
+        _send_signal(children, signal.SIGTERM)
         _, late = await asyncio.wait(statuses, timeout=self._stop_timeout)
         if late:
             _log.error("Killing %d process(es) that did not stop in %gs", len(late), self._stop_timeout)
-            self._children.send_signal(signal.SIGKILL)
+            _send_signal(children, signal.SIGKILL)
             await asyncio.wait(late)
         # One that is still importing has no signal handlers yet, and nothing to finish.
-        return all(status.result() in (0, -signal.SIGTERM, -signal.SIGINT) for status in statuses)
+        return all(
+            -status.result() in (0, signal.SIGTERM, signal.SIGINT, signal.SIGHUP) for status in statuses
+        )
 
     def _kill_children(self, number: int) -> None:
         self._second_signal = number
-        self._children.send_signal(signal.SIGKILL)
+        _send_signal(self._children.alive, signal.SIGKILL)
+
+
+def _send_signal(children: Iterable[Child], number: int) -> None:
+    for child in children:
+        child.send_signal(number)
 
 
 async def _first_of(work: Iterable[Awaitable[T]]) -> T:

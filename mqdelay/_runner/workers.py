@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 from mqdelay._client.client import Client, session_of
 from mqdelay._contract.urls import Url
@@ -80,9 +80,6 @@ async def _serve(
     # A child may get one signal twice: from the terminal or systemd, and from its supervisor.
     stop = stop_signal(on_repeat=(lambda number: None) if link else None)
 
-    def healthy() -> bool:
-        return all(worker.healthy for worker in workers)
-
     async def serve(worker: Worker) -> None:
         try:
             async with worker.running(client, grace=grace):
@@ -92,9 +89,9 @@ async def _serve(
             stop.set()
 
     try:
-        async with listening(None if link else listen, healthy):
+        async with listening(None if link else listen, workers):
             if await wait_for_server(session_of(client), stop):
-                async with link.reporting(healthy) if link else nullcontext():
+                async with link.reporting(workers) if link else nullcontext():
                     for outcome in await asyncio.gather(*map(serve, workers), return_exceptions=True):
                         if outcome:
                             raise outcome
@@ -118,7 +115,8 @@ def _leave_stuck_threads_behind(seconds: float, *, status: int) -> None:
 
     def exit_now() -> None:
         logging.shutdown()
-        sys.stdout.flush()
+        with suppress(OSError):  # The terminal may have hung up.
+            sys.stdout.flush()
         os._exit(status)
 
     timer = threading.Timer(seconds, exit_now)

@@ -23,7 +23,7 @@ Listen = Annotated[
     typer.Option(
         "--listen",
         metavar="[HOST:]PORT",
-        help="Serve /health and /metrics; on loopback unless HOST is given.",
+        help="Serve /health, /live and /metrics; on loopback unless HOST is given.",
     ),
 ]
 

@@ -18,7 +18,7 @@ def relay(
             "--from",
             metavar="SQL_URL",
             envvar="MQDELAY_OUTBOX_URL",
-            help="The postgresql:// or sqlite:// database with the outbox.",
+            help="The postgresql://, mysql:// or sqlite:// database with the outbox.",
         ),
     ],
     target: Annotated[
@@ -46,7 +46,7 @@ def relay(
     async def serve() -> None:
         stop = stop_signal()
         try:
-            async with listening(listen, lambda: relay.healthy):
+            async with listening(listen, [relay]):
                 if await wait_for_server(session_of(client), stop):
                     async with relay.running(client):
                         await stop.wait()

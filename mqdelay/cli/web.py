@@ -45,7 +45,7 @@ def web(
     log_format: common.LogFormat = "text",
 ) -> None:
     """Serve web pages of what is waiting and what has died, until SIGTERM or Ctrl-C."""
-    from mqdelay.monitoring import read_address
+    from mqdelay.monitoring._http import read_address
     from mqdelay.web import WebApp
 
     try:

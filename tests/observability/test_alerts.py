@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from datetime import UTC, datetime, timedelta
@@ -11,6 +12,7 @@ from prometheus_client import CollectorRegistry
 
 from mqdelay import NotSent
 from mqdelay.hooks import Publication, Run
+from mqdelay.monitoring._gauges import Sample, to_text
 from mqdelay.prometheus import Metrics
 from tests.support import ROOT
 from tests.test_docs import blocks
@@ -26,6 +28,7 @@ ALERTS = {
     "ManyRetries": INBOX,
     "FallingBehind": INBOX,
 }
+[RULES] = [block for block in blocks(ROOT / "docs/how-to/alerts.md", "yaml") if "alert:" in block]
 
 
 def work(metrics, error, outcome, late_seconds):
@@ -58,14 +61,87 @@ def scrapes(succeeds_at, fails_at):
     ids=["first ever", "before the first scrape", "in a young process", "in an old process", "never"],
 )
 def test_each_alert_fires_at_the_first_failure_and_then_clears(tmp_path, succeeds_at, fails_at):
-    [rules] = [block for block in blocks(ROOT / "docs/how-to/alerts.md", "yaml") if "alert:" in block]
-    (tmp_path / "rules.yml").write_text(rules)
     checks = [
         {"eval_time": f"{minute}m", "alertname": name, "exp_alerts": [{"exp_labels": labels}] * fires}
         for name, labels in ALERTS.items()
         for minute, fires in [(14, False), (15, bool(fails_at)), (18, bool(fails_at)), (29, False)]
     ]
-    case = {"interval": "1m", "input_series": scrapes(succeeds_at, fails_at), "alert_rule_test": checks}
-    (tmp_path / "test.yml").write_text(json.dumps({"rule_files": ["rules.yml"], "tests": [case]}))
-    result = subprocess.run(["promtool", "test", "rules", "test.yml"], cwd=tmp_path, capture_output=True)
+    evaluate(tmp_path, scrapes(succeeds_at, fails_at), checks)
+
+
+PROCESS, JOB = {"job": "orders", "instance": "one"}, {"job": "orders"}
+TICKS = {"group": "a", "topic": "every.a.sweep"}
+
+
+def scraped(up=1, runs=True, ticks=True, **changes):
+    """What Prometheus stores of a process in one minute, with each counter's increase."""
+    if not up:
+        return {} if up is None else {"up{": 0}
+    gauges = {"healthy": 1, "oldest_attempt_seconds": 2, "ready": 5, "dead": 0, "stalled": 0}
+    gauges |= {"outbox_oldest_seconds": 1, "outbox_refused_rows": 0, **changes}
+    text = to_text(
+        Sample(
+            f"mqdelay_{name}", value, **INBOX if name in ("oldest_attempt_seconds", "ready", "dead") else {}
+        )
+        for name, value in gauges.items()
+    )
+    samples = re.findall(r"^(\w+){?(.*?)}? (\S+)$", text, re.MULTILINE)
+    return {
+        "up{": 1,
+        'mqdelay_runs_total{group="a",topic="order",outcome="done",': int(runs),
+        'mqdelay_runs_total{group="a",topic="every.a.sweep",outcome="done",': int(ticks),
+        **{f"{name}{{{labels and labels + ','}": float(value) for name, labels, value in samples},
+    }
+
+
+STALLS = {
+    "nothing": ({}, {}),
+    "one long handler": ({"oldest_attempt_seconds": 400}, {"LongAttempt": INBOX}),
+    "every slot hangs": (
+        {"oldest_attempt_seconds": 400, "healthy": 0, "ready": 98, "runs": False},
+        {"LongAttempt": INBOX, "Unhealthy": PROCESS, "BacklogNotMoving": INBOX},
+    ),
+    "the loop is blocked": ({"healthy": 0, "ready": None, "runs": False}, {"Unhealthy": PROCESS}),
+    "the GIL is held": ({"up": 0}, {"NotAnswering": PROCESS, "JobStopped": TICKS}),
+    "no process": ({"up": None}, {"NoProcess": JOB, "JobStopped": TICKS}),
+    "healthy but idle": ({"runs": False}, {"BacklogNotMoving": INBOX}),
+    "no more ticks": ({"ticks": False}, {"JobStopped": TICKS}),
+    "dead letters": ({"dead": 1}, {"DeadLettersLeft": INBOX}),
+    "a rung is stuck": ({"stalled": 3}, {"StalledInRabbitMQ": JOB}),
+    "the outbox is stuck": ({"outbox_oldest_seconds": 90}, {"OutboxStuck": JOB}),
+    "a row is refused": ({"outbox_refused_rows": 1}, {"OutboxRefused": JOB}),
+}
+
+
+@pytest.mark.parametrize(("stall", "firing"), STALLS.values(), ids=STALLS)
+def test_each_stall_fires_its_alerts_and_no_others(tmp_path, stall, firing):
+    minutes = [scraped()] * 30 + [scraped(**stall)] * 20 + [scraped()] * 10
+    series = []
+    for name in minutes[0]:
+        values = [minute.get(name) for minute in minutes]
+        if "_total" in name:
+            values = [
+                None if value is None else sum(filter(None, values[: n + 1]))
+                for n, value in enumerate(values)
+            ]
+        text = " ".join("stale" if value is None else str(value) for value in values)
+        series.append({"series": name + 'job="orders",instance="one"}', "values": text})
+    checks = [
+        {
+            "eval_time": f"{minute}m",
+            "alertname": name,
+            "exp_alerts": [{"exp_labels": firing[name]}] if minute == 48 and name in firing else [],
+        }
+        for name in re.findall(r"alert: (\w+)", RULES)
+        for minute in (29, 48, 59)
+    ]
+    assert firing.keys() <= {check["alertname"] for check in checks}
+    evaluate(tmp_path, series, checks)
+
+
+def evaluate(folder, series, checks):
+    (folder / "rules.yml").write_text(RULES)
+    case = {"interval": "1m", "input_series": series, "alert_rule_test": checks}
+    (folder / "test.yml").write_text(json.dumps({"rule_files": ["rules.yml"], "tests": [case]}))
+    result = subprocess.run(["promtool", "test", "rules", "test.yml"], cwd=folder, capture_output=True)
     assert result.returncode == 0, (result.stdout + result.stderr).decode()

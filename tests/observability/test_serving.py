@@ -4,6 +4,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -12,8 +13,8 @@ import pytest
 
 from harness import Proxy
 from harness.base import free_port
-from mqdelay import ConfigurationError, InvalidArgument, monitoring
-from mqdelay.monitoring import serving
+from mqdelay import ConfigurationError, InvalidArgument, Outgoing, Worker
+from mqdelay.monitoring import _http, serving
 from mqdelay.outbox import Outbox
 from tests.support import eventually
 
@@ -53,6 +54,7 @@ async def test_run_serves_metrics_and_fails_health_while_a_subscription_is_down(
     proxy.refuse()
     worker = site.process("run", "tests.apps.journal:worker", "--listen", str(port), url=proxy.url)
     await answers(port, "/health", 503)
+    assert (await asyncio.to_thread(get, port, "/live")).status_code == 200
     proxy.heal()
     await answers(port, "/health", 200)
     await answers(port, "/metrics", 200, 'mqdelay_runs_total{group="a",outcome="dead",topic="order"} 0.0')
@@ -61,6 +63,7 @@ async def test_run_serves_metrics_and_fails_health_while_a_subscription_is_down(
 
     proxy.refuse()
     await answers(port, "/health", 503)
+    assert (await asyncio.to_thread(get, port, "/live")).status_code == 200
     proxy.heal()
     await answers(port, "/health", 200)
     worker.send_signal(signal.SIGTERM)
@@ -91,7 +94,7 @@ def test_a_missing_extra_is_named(extra, without_extras):
 
 
 async def test_a_blocked_loop_is_unhealthy(monkeypatch):
-    monkeypatch.setattr(monitoring, "_LOOP_TIMEOUT_SECONDS", 0.1)
+    monkeypatch.setattr(_http, "_LOOP_TIMEOUT_SECONDS", 0.1)
     async with serving(0, lambda: True) as port:
         with ThreadPoolExecutor(1) as prober:
             assert prober.submit(get, port, "/health").result().status_code == 503
@@ -99,12 +102,41 @@ async def test_a_blocked_loop_is_unhealthy(monkeypatch):
         await answers(port, "/", 404)
 
 
+async def test_only_a_loop_that_stays_blocked_is_not_live(monkeypatch):
+    monkeypatch.setattr(_http, "_LOOP_TIMEOUT_SECONDS", 0.1)
+    async with serving(0, lambda: False) as port:
+        with ThreadPoolExecutor(1) as prober:
+            assert prober.submit(get, port, "/live").result().status_code == 200
+            monkeypatch.setattr(_http, "BLOCKED_SECONDS", 0)
+            assert prober.submit(get, port, "/live").result().status_code == 503
+        await answers(port, "/live", 200)
+
+
+@pytest.mark.targets("memory")
+async def test_a_worker_whose_threads_are_used_up_is_not_live(site, mq):
+    worker, release = Worker("a"), threading.Event()
+    worker.on("order", timeout="10ms", retry=[])(lambda message: release.wait())
+    await site.run(worker)
+    site.callback(release.set)
+    async with serving(0, watch=[worker]) as port:
+        await answers(port, "/live", 200)
+        await mq.publish_many(Outgoing("order", n) for n in range(40))
+        await answers(port, "/live", 503)
+        release.set()
+        await answers(port, "/live", 200)
+
+
+async def test_a_worker_in_place_of_the_check_is_refused():
+    with pytest.raises(InvalidArgument, match=r"watch=\[worker]"):
+        await serving(0, Worker("a")).__aenter__()
+
+
 @pytest.mark.parametrize(
     ("listen", "host"),
     [("9100", "127.0.0.1"), (":9100", "127.0.0.1"), ("0.0.0.0:9100", "0.0.0.0"), ("[::1]:9100", "::1")],
 )
 def test_it_listens_on_loopback_unless_told_otherwise(listen, host):
-    assert monitoring.read_address(listen) == (host, 9100)
+    assert _http.read_address(listen) == (host, 9100)
 
 
 @pytest.mark.parametrize("listen", ["", "localhost", "70000", "http://localhost:9100"])

@@ -1,5 +1,6 @@
 """`mqdelay run` with `--processes`, `--reload` and `--log-format json`."""
 
+import asyncio
 import json
 import os
 import re
@@ -10,11 +11,14 @@ from pathlib import Path
 import httpx
 import pytest
 
+from mqdelay import Outgoing
+from mqdelay._runner.reloading import SourceWatcher
 from tests.service.daemon import AS_PID_1, Daemon, children_of
 from tests.support import eventually
 
 pytestmark = pytest.mark.targets("sqlite")
 
+OLDEST = 'mqdelay_oldest_attempt_seconds{group="a",topic="order"}'
 APP = """
     import asyncio, os, pathlib, subprocess, time, mqdelay
     worker = mqdelay.Worker("a")
@@ -103,9 +107,11 @@ async def test_a_dead_child_is_replaced_and_its_counts_are_kept(site, mq, tempor
     assert not list(temporary.iterdir())
 
 
-@pytest.mark.parametrize(("send", "number"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)])
+@pytest.mark.parametrize(
+    ("send", "number"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT), (os.killpg, signal.SIGHUP)]
+)
 async def test_one_signal_drains_every_child(site, mq, send, number):
-    runner = Runner(site, "--processes", "2")
+    runner = Runner(site, "--processes", "2", prefix=["env", "--default-signal=HUP"])
     await runner.health_becomes(200)
     for _ in range(2):
         await mq.publish("order", "hold")
@@ -150,6 +156,60 @@ async def test_a_blocked_child_fails_the_health_check_and_cannot_hold_up_the_exi
     runner.process.terminate()
     assert await runner.exit_status() == 1
     assert all(map(has_ended, children))
+
+
+async def test_only_one_child_counts_and_the_gauges_cover_them_all(site, mq):
+    counting = """
+    from mqdelay.backends.leases.admin import StoreAdmin
+    stats = StoreAdmin.stats
+    StoreAdmin.stats = lambda *args, **options: print("counting") or stats(*args, **options)
+    """
+    await mq.publish("order", 1, delay="1h")
+    runner = Runner(site, "--processes", "2", app=APP + counting)
+    await runner.health_becomes(200)
+    await runner.metric_becomes('mqdelay_waiting{topic="order"}', 1)
+    await runner.metric_becomes(OLDEST, 0)
+    await asyncio.gather(*(runner.get("/metrics") for _ in range(5)))
+    assert runner.output.count("counting") == 1
+
+    await mq.publish("order", "block")
+    await runner.metric_becomes("mqdelay_healthy", 0)
+    [oldest] = re.findall(rf"\n{OLDEST} (.*)", (await runner.get("/metrics")).text)
+    assert float(oldest) > 1
+    assert (await runner.get("/live")).status_code == 200
+
+
+STUCK_ONCE = """
+    import os, time, mqdelay
+    worker = mqdelay.Worker("a")
+    is_first = not os.path.exists("started")
+    open("started", "w").close()
+
+    @worker.on("order", {options})
+    {kind} handle(message):
+        time.sleep(600 if is_first else 0)
+        print("finished", message.body)
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "cause"),
+    [
+        ("async def", "", "its event loop has been blocked"),
+        ("def", "timeout='200ms', retry=['1ms'] * 9", "used up a handler's threads"),
+    ],
+    ids=["loop", "threads"],
+)
+async def test_a_stuck_child_is_replaced(site, mq, monkeypatch, kind, options, cause):
+    await mq.publish_many(Outgoing("order", n) for n in range(32 if options else 1))
+    impatient = "import mqdelay.monitoring._http as http; http.BLOCKED_SECONDS = 1"
+    (site.folder / "sitecustomize.py").write_text("" if options else impatient)
+    monkeypatch.syspath_prepend(site.folder)
+    arguments = ["--processes", "1", "--grace", "0s", "--timeout", "1s"]
+    runner = Runner(site, *arguments, app=STUCK_ONCE.format(kind=kind, options=options))
+    await runner.says(cause)
+    await eventually(lambda: len(set(re.findall(r"finished (\d+)", runner.output))) == (32 if options else 1))
+    assert runner.output.count("Replacing") == 1
 
 
 async def test_children_drain_and_tidy_up_if_the_supervisor_is_killed(site, mq, temporary):
@@ -225,6 +285,24 @@ async def test_reload_runs_the_new_code_and_outlives_a_syntax_error(site, mq):
     runner.process.send_signal(signal.SIGINT)
     assert await runner.exit_status() == 0
     assert runner.output.count("Reloading, since 'app.py'") == 2
+
+
+async def test_reload_follows_links_but_not_in_circles_or_upwards(tmp_path):
+    for folder in ("app", "shared/one", "shared/two"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "rules.py").touch()
+        os.utime(tmp_path / folder / "rules.py", (0, 0))
+    (package := tmp_path / "app/shop").symlink_to("../shared/one")
+    (package / "again").symlink_to(".")
+    (tmp_path / "app/above").symlink_to("..")
+    watcher = SourceWatcher(tmp_path / "app")
+
+    (tmp_path / "aside.py").touch()
+    package.unlink()
+    package.symlink_to("../shared/two")
+    assert await asyncio.wait_for(watcher.next_change(), 30) == "shop/rules.py"
+    (tmp_path / "shared/two/rules.py").write_text("changed = True")
+    assert await asyncio.wait_for(watcher.next_change(), 30) == "shop/rules.py"
 
 
 LOGGING_APP = """
