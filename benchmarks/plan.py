@@ -90,6 +90,7 @@ PARTS = {
         Step("one-at-a-time", ["mqdelay-pika", "bare-pika"], runs=3),
         Step("clients", ["mqdelay-threads", "mqdelay-client", "mqdelay-keyed", "mqdelay-batch"], runs=7),
         Step("tasks", ["mqdelay-celery", "celery", "mqdelay-django", "mqdelay-blocking"]),
+        Step("tasks", ["mqdelay-celery-unpooled", "celery-unpooled"]),
         Step("outbox-writes", _OUTBOXES),
         *(Step(f"relay-{kind}", _OUTBOXES) for kind in RELAY_BACKLOGS),
     ],

@@ -93,6 +93,8 @@ CONTENDERS = {
         _interface("keyed", "Client, with keys", "keyed"),
         _interface("batch", "publish_many", "batch"),
         _interface("celery", "Celery on mqdelay", "celery_installed", worker=_CELERY_INSTALLED),
+        _peer("celery-unpooled", "Celery, no pool", "rabbitmq", "celery_unpooled", worker=_CELERY),
+        _interface("celery-unpooled", "Celery on mqdelay, no pool", "celery_unpooled", worker=_CELERY),
         _interface("django", "Django's tasks on mqdelay", "django_backend", worker=_DJANGO),
         _interface("outbox-postgres", "Outbox on psycopg", "outbox", "postgres"),
         _interface("outbox-sqlite", "Outbox on sqlite3", "outbox", "sqlite"),
