@@ -6,9 +6,9 @@ import re
 import ssl
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
 from urllib.parse import quote
@@ -18,6 +18,7 @@ from pika.credentials import ExternalCredentials
 
 from mqdelay._contract.address import Address
 from mqdelay._model.errors import ConfigurationError, Unavailable
+from mqdelay._runtime.threads import call_on_thread
 
 ADD_MANAGEMENT_OPTION = "add ?management=http://HOST:15672 to the URL"
 # Any change of a queue's policy makes it try again what it could not route. This definition alters nothing.
@@ -99,17 +100,14 @@ class Management:
     async def _request(self, method: str, path: str, body: object = None, expected: type = list) -> Any:
         reasons = []
         for api in self.api_endpoints:
-            thread = ThreadPoolExecutor(1, "mqdelay management")
             try:
                 async with asyncio.timeout(self.timeout):
-                    fetching = thread.submit(
+                    fetch = partial(
                         self._fetch, api, await self._authorization(), method, path, body, expected
                     )
-                    return await asyncio.wrap_future(fetching)
+                    return await call_on_thread(fetch, "mqdelay management")
             except (OSError, HTTPException, ValueError, Unavailable) as error:
                 reasons.append(f"the management API at {api} cannot be used: {str(error) or 'timed out'}")
-            finally:
-                thread.shutdown(wait=False)
         raise NoManagement("; ".join(reasons) or "the URL names no management API")
 
     async def _authorization(self) -> str:
