@@ -19,8 +19,9 @@ from mqdelay._model.pending import Pending
 from mqdelay._model.receipt import Receipt
 from mqdelay._model.topic import Topic
 from mqdelay._runtime import logs as _logging
+from mqdelay._worker.limit import Limit
 from mqdelay._worker.message import Message
-from mqdelay._worker.retries import Reject, Retry, Snooze
+from mqdelay._worker.retries import Reject, Retry, Snooze, Throttled
 from mqdelay._worker.retry_waits import Exponential
 from mqdelay._worker.worker import Worker
 
@@ -30,6 +31,7 @@ __all__ = [
     "ConfigurationError",
     "Exponential",
     "InvalidArgument",
+    "Limit",
     "Message",
     "MqdelayError",
     "NotSent",
@@ -43,6 +45,7 @@ __all__ = [
     "Reject",
     "Retry",
     "Snooze",
+    "Throttled",
     "Topic",
     "Unavailable",
     "Unsupported",

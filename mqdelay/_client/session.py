@@ -32,6 +32,7 @@ from mqdelay._model.pending import Pending
 from mqdelay._model.periodic import JOB_PREFIX, tick_id
 from mqdelay._model.receipt import Receipt
 from mqdelay._model.topic import Topic, as_topic
+from mqdelay._runtime.timers import Timers
 from mqdelay.backends.registry import open_backend
 
 T = TypeVar("T")
@@ -55,6 +56,8 @@ class Session:
         self.loop: asyncio.AbstractEventLoop | None = None
         self.new_executor: Callable[[int, str], Executor] = ThreadPoolExecutor
         """Given a number of threads and their name, makes the place where a plain handler runs."""
+        self.virtual_timers: Timers | None = None
+        """What limits and pauses wait on in a test, in place of the event loop."""
         self._closed = False
 
     @classmethod

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from mqdelay._contract.admin import Admin
+from mqdelay._contract.controls import Controls
 from mqdelay._contract.delivery import Delivery, Subscription
 from mqdelay._contract.keys import Keys
 from mqdelay._contract.ledger import Ledger
@@ -60,6 +61,10 @@ class Backend(Protocol):
     @property
     def schedule(self) -> Schedule:
         """Raises `Unsupported`, with the way out, where no waiting message can be seen."""
+
+    @property
+    def controls(self) -> Controls:
+        """Raises `Unsupported`, with the way out, where there are none."""
 
     @property
     def admin(self) -> Admin: ...

@@ -37,6 +37,12 @@ class Envelope:
     """How long after its first due time an attempt may still start. None for no limit."""
     replace: bool = True
     """Whether publishing it withdraws a waiting message with the same key. It is not stored."""
+    late_since_ms: int | None = None
+    """When this attempt fell due, if it has since been stored again to wait for its turn under a limit."""
+
+    @property
+    def attempt_due_ms(self) -> int:
+        return self.due_ms if self.late_since_ms is None else self.late_since_ms
 
     @property
     def origin_ms(self) -> int:

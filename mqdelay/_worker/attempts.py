@@ -3,10 +3,10 @@
 import asyncio
 import inspect
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from mqdelay._client.client import Client, session_of
 from mqdelay._contract.keys import KeyUnverifiable, Postponed
@@ -35,12 +35,30 @@ from mqdelay._worker.retries import (
     judge,
     own_reject,
     successor_after,
+    throttles_in,
 )
 from mqdelay._worker.stalls import thread_stack
 from mqdelay._worker.ticker import Ticker
 
 _KEY_RECHECK_MS = 1000
 _SECONDS_TO_NOTICE_SHUTDOWN = 0.1
+_SECONDS_THAT_A_KEY_CHECK_HOLDS = 0.05
+
+
+class Flow(Protocol):
+    """What an attempt needs of its consumer."""
+
+    stopping: bool
+
+    def seconds_to_start(self, job: Job, needs_turn: bool) -> float:
+        """If this is 0, the attempt must start at once: a limit has counted it."""
+
+    def throttle(self, job: Job, seconds: float) -> None: ...
+    async def regain(self, job: Job) -> None: ...
+
+
+class NoTurn(BaseException):
+    """The job may not start yet after all, and has to queue again."""
 
 
 class Attempts:
@@ -53,11 +71,9 @@ class Attempts:
         hooks: Sequence[Hook],
         threads: ThreadCalls | None,
         ticker: Ticker | None,
-        is_stopping: Callable[[], bool],
-        regain: Callable[[Job], Awaitable[None]],
+        flow: Flow,
     ) -> None:
-        self._is_stopping = is_stopping
-        self._regain = regain
+        self._flow = flow
         self._handler = handler
         self._client = client
         self._session = session = session_of(client)
@@ -84,7 +100,7 @@ class Attempts:
         if envelope.due_ms > self._clock.now_ms():
             return job.unstarted()
 
-        refusal = None
+        refusal: BaseException | None = None
         if job.interruptions >= FATAL_INTERRUPTIONS:
             reason = f"its worker died {job.interruptions} times in a row while holding it"
             refusal = own_reject("a message that kills its worker", reason)
@@ -94,7 +110,9 @@ class Attempts:
                     log_withdrawn(self._handler, envelope)
                     return None
             except Postponed as postponed:
-                return replace(job.unstarted(), due_ms=postponed.due_ms, first_due_ms=None)
+                return replace(
+                    job.unstarted(), due_ms=postponed.due_ms, first_due_ms=None, late_since_ms=None
+                )
             except (KeyUnverifiable, Unsupported) as error:
                 refusal = own_reject("a message with an unknown key", f"its key cannot be checked: {error}")
             except MqdelayError:
@@ -109,6 +127,11 @@ class Attempts:
             await self._pacer.wait()
         if not job.delivery.held:  # It went to other workers while a handler blocked the event loop.
             return None
+        refusal = job.failure if refusal is None else refusal
+        while seconds := self._flow.seconds_to_start(job, refusal is None and not self._is_expired(envelope)):
+            if seconds > _SECONDS_THAT_A_KEY_CHECK_HOLDS:
+                raise NoTurn
+            await asyncio.sleep(seconds)
         job.started_at = time.monotonic()
         if not self._hooks:
             return await self._run(job, refusal, None)
@@ -119,7 +142,7 @@ class Attempts:
             key=envelope.key,
             headers=dict(envelope.headers),
             attempt=envelope.attempt,
-            due_at=to_datetime(envelope.due_ms),
+            due_at=to_datetime(envelope.attempt_due_ms),
             started_at=to_datetime(self._clock.now_ms()),
             _first_due_at=None if envelope.first_due_ms is None else to_datetime(envelope.first_due_ms),
         )
@@ -152,15 +175,15 @@ class Attempts:
         self._keys_outage.end()
         return is_current
 
-    async def _run(self, job: Job, refusal: Reject | None, run: Run | None) -> Envelope | None:
+    async def _run(self, job: Job, refusal: BaseException | None, run: Run | None) -> Envelope | None:
         envelope = job.delivery.envelope
-        if envelope.expires_ms is not None and not refusal and envelope.is_expired_at(self._clock.now_ms()):
+        if refusal is None and self._is_expired(envelope):
             self._expire(job, run)
             return None
         try:
-            if refusal:
+            if refusal is not None:
                 raise refusal
-            message = self._read(envelope)
+            message = self.read(job)
             if run:
                 run.body = message.body
             if (timeout := self._handler.timeout) is None:
@@ -178,6 +201,9 @@ class Attempts:
             run.outcome = "done"
         return None
 
+    def _is_expired(self, envelope: Envelope) -> bool:
+        return envelope.expires_ms is not None and envelope.is_expired_at(self._clock.now_ms())
+
     def _expire(self, job: Job, run: Run | None) -> None:
         job.decided = True
         log_expired(self._handler, job.delivery.envelope, self._clock.now_ms())
@@ -191,21 +217,22 @@ class Attempts:
         task = asyncio.current_task()
         if not (task and task.cancelling()):
             return False
-        if (
-            not self._is_stopping()
-        ):  # `asyncio.run` cancels every task at once, before the worker knows of it.
+        # `asyncio.run` cancels every task at once, before the worker knows of it.
+        if not self._flow.stopping:
             await asyncio.sleep(_SECONDS_TO_NOTICE_SHUTDOWN)
-        while not self._is_stopping() and task.uncancel():
+        while not self._flow.stopping and task.uncancel():
             pass
-        return self._is_stopping()
+        return self._flow.stopping
 
     async def _fail(self, job: Job, raised: BaseException, run: Run | None) -> Envelope | None:
         envelope, error = job.delivery.envelope, deciding_error(raised)
+        for throttled in throttles_in(raised):
+            self._flow.throttle(job, throttled.after_ms / 1000)
         if self._handler.is_async and not isinstance(error, Retry | Snooze | Reject):
             await django.drop_broken_async_connections()
         verdict = judge(error, envelope, self._handler.retry_waits, self._clock)
         if envelope.key is not None:
-            await self._regain(job)  # Or a lost lease would pass for a cancel.
+            await self._flow.regain(job)  # Or a lost lease would pass for a cancel.
             # The successor is checked when it falls due.
             with suppress(MqdelayError, KeyUnverifiable, Postponed):
                 if not await self._key_is_current(job):
@@ -224,7 +251,8 @@ class Attempts:
         # The wait starts last, so that a round one is still round when it is sent.
         return successor_after(verdict, error, envelope, self._clock)
 
-    def _read(self, envelope: Envelope) -> Message[Any]:
+    def read(self, job: Job) -> Message[Any]:
+        envelope = job.delivery.envelope
         try:
             body = self._handler.topic.decode(envelope.body)
         except InvalidArgument as error:

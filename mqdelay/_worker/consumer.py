@@ -3,37 +3,37 @@
 import asyncio
 import contextvars
 import logging
+import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Coroutine, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
+from functools import partial
 
 from mqdelay._client.client import Client, session_of
 from mqdelay._contract.delivery import Delivery, Subscription
-from mqdelay._model.envelope import Envelope, Inbox
-from mqdelay._model.errors import MqdelayError
+from mqdelay._model.envelope import Inbox
 from mqdelay._model.hooks import Hook
-from mqdelay._model.log_fields import message_fields
-from mqdelay._runtime.backoff import Backoff
 from mqdelay._runtime.read_ahead import LONGEST_WAIT_SECONDS, ReadAhead
 from mqdelay._runtime.supervision import Outage
-from mqdelay._runtime.tasks import start_task
-from mqdelay._worker.attempts import Attempts
+from mqdelay._worker.attempts import Attempts, NoTurn
+from mqdelay._worker.brakes import Brakes
 from mqdelay._worker.calls import ThreadCalls
 from mqdelay._worker.early import EarlyJobs
 from mqdelay._worker.handler import Handler
 from mqdelay._worker.job import Job
+from mqdelay._worker.limiter import Limiter
 from mqdelay._worker.quarantine import Quarantine, count_interruptions
+from mqdelay._worker.settling import Settler
 from mqdelay._worker.stalls import StallWatch
 from mqdelay._worker.ticker import Ticker
 
 _log = logging.getLogger("mqdelay")
 
-_SECONDS_TO_REMEMBER = 300.0
 _SECONDS_TO_CANCEL = 1.0
-_SECONDS_TO_LOSE_A_DELIVERY = 0.5  # Half of the shortest lease.
 _FEWEST_SPARE_THREADS = 16
+_PASSING_THROUGH = 128  # Room for one customer's overflow to come and go, while others run.
 _SHARE_FOR_GIVING_BACK = 0.8  # Of the time after the grace period. The last acks need the rest.
 
 
@@ -50,9 +50,8 @@ class Consumer:
         if not handler.is_async:
             executor = session.new_executor(handler.concurrency + self._spare_threads, f"mqdelay {handler}")
             self._threads = ThreadCalls(executor, self._thread_freed)
-        self._attempts = Attempts(
-            handler, client, hooks, self._threads, ticker, lambda: self._stopping, self._regain
-        )
+        self._settler = Settler(handler)
+        self._attempts = Attempts(handler, client, hooks, self._threads, ticker, self)
         self.watch = StallWatch(handler, lambda: list(self._running), self._has_backlog)
         self.inbox = Inbox(handler.group, handler.topic.name)
         self._loop = asyncio.get_running_loop()
@@ -61,32 +60,49 @@ class Consumer:
         self._quarantine = Quarantine.join(self)
         self._read_ahead = ReadAhead(handler.concurrency)
         self._subscription: Subscription | None = None
-        self._settling: dict[asyncio.Task[None], Job] = {}
         self._early = EarlyJobs(session.clock, self.enqueue)
         self._waiting: deque[Job] = deque()
         self._waiting_bytes = 0
         self._running: dict[Job, asyncio.Task[None]] = {}
-        self._unsettled: dict[Job, asyncio.TimerHandle] = {}
-        """Attempts that ended while their delivery was lost, kept for a while in case it comes back."""
         self._subscribed_ms = session.clock.now_ms()
-        self._stopping = False
+        self.stopping = False
         self._wait_check: asyncio.TimerHandle | None = None
+        timers = session.virtual_timers or self._loop
+        self._limiter = None
+        if handler.limits:
+            self._limiter = Limiter(
+                handler.limits,
+                session.clock,
+                timers,
+                exact=timers is not self._loop,
+                read=self._attempts.read,
+                admit=self._queue_for_a_slot,
+                overflow=partial(self.put_back, late=True),
+                resize=self._resize,
+            )
+        spacing = self._limiter.spacing if self._limiter else 0
+        self.brakes = Brakes(handler, session, timers, spacing, self._obey_brakes)
 
     @property
     def healthy(self) -> bool:
-        is_up = not self._stopping and self._subscription is not None and self._subscription.healthy
-        return is_up and not self.watch.stalled and not self.out_of_threads
+        is_up = not self.stopping and self._subscription is not None and self._subscription.healthy
+        return is_up and self.brakes.healthy and not self.watch.stalled and not self.out_of_threads
 
     @property
     def out_of_threads(self) -> bool:
-        return not self._stopping and self._slots() <= 0
+        return not self.stopping and self._slots() <= 0
+
+    @property
+    def waiting_for_a_turn(self) -> list[Job]:
+        return list(self._limiter.waiting()) if self._limiter else []
 
     async def subscribe(self) -> None:
-        self._subscription = await self.session.use().subscribe(
-            self.inbox, self._handler.concurrency, self._receive
-        )
-        self._subscription.keep_while_blocked(self._started)
-        if self._read_ahead.count:  # The first deliveries may come before `subscribe` returns.
+        await self.brakes.start()
+        capacity = self._capacity()
+        subscription = await self.session.use().subscribe(self.inbox, capacity, self._receive)
+        self._subscription = self._settler.subscription = subscription
+        subscription.keep_while_blocked(self._started)
+        if self._capacity() != capacity:  # The first deliveries may come before `subscribe` returns.
             self._resize()
 
     async def drain(self, grace: float) -> None:
@@ -95,7 +111,7 @@ class Consumer:
         Whatever the server does, it takes no longer than that and the client's timeout.
         """
         grace_ends, timeout = self._loop.time() + grace, self.session.timeout
-        self._stopping = True
+        self.stopping = True
         try:
             if self._subscription:
                 with suppress(TimeoutError):
@@ -110,7 +126,8 @@ class Consumer:
 
     def adopt(self, jobs: list[Job]) -> list[Job]:
         lost: defaultdict[Hashable, list[Job]] = defaultdict(list)
-        for job in [*self._early.timers, *self._waiting, *self._unsettled, *self._running]:
+        unstarted = [*self._early.timers, *self.waiting_for_a_turn, *self._waiting]
+        for job in [*unstarted, *self._settler.remembered, *self._running]:
             if not job.delivery.held:
                 lost[job.delivery.fingerprint].append(job)
         strangers = []
@@ -120,17 +137,34 @@ class Consumer:
                 continue
             job = same.pop()
             job.delivery = arrival.delivery
-            self._settle_remembered(job)
+            self._settler.settle_remembered(job)
         return strangers
 
     def enqueue(self, job: Job, *, first: bool = False) -> None:
-        if self._stopping:
-            self._quarantine.forget(job)
+        if self.stopping or not self.brakes.released:
             self.put_back(job)
-            return
-        if self._early.hold(job):
+        elif self._early.hold(job):
             self._fit_early(len(job.delivery.envelope.body))
-            return
+        elif self._limiter:
+            self._limiter.enter(job, first=first)
+        else:
+            self._queue_for_a_slot(job, first)
+
+    def seconds_to_start(self, job: Job, needs_turn: bool) -> float:
+        if not self.brakes.released:
+            return math.inf
+        return self._limiter.seconds_to_start(job) if self._limiter and needs_turn else 0
+
+    def throttle(self, job: Job, seconds: float) -> None:
+        if self._limiter and self._limiter.has_customers:
+            self._limiter.throttle(job, seconds)
+        else:
+            self.brakes.throttle(seconds)
+
+    async def regain(self, job: Job) -> None:
+        await self._settler.regain(job)
+
+    def _queue_for_a_slot(self, job: Job, first: bool = False) -> None:
         if not self._waiting and self._may_start(job):
             self._start(job)
             return
@@ -145,12 +179,18 @@ class Consumer:
                 LONGEST_WAIT_SECONDS, self._check_wait
             )
 
-    def put_back(self, job: Job, wait_ms: int = 0) -> asyncio.Task[None]:
-        """Replacing a message with itself, unlike letting it go, does not count as an interruption."""
+    def put_back(self, job: Job, wait_ms: int = 0, *, late: bool = False) -> asyncio.Task[None]:
+        """Replacing a message with itself, unlike letting it go, does not count as an interruption.
+
+        With `late`, the wait shows as lateness.
+        """
+        self._forget(job)
         successor = job.unstarted()
+        if late:
+            successor = replace(successor, late_since_ms=successor.attempt_due_ms)
         if wait_ms:
             successor = successor.moved_to(max(successor.due_ms, self.session.clock.due_after(wait_ms)))
-        return self._spawn(job, self._replace(job, successor))
+        return self._settler.replace(job, successor)
 
     def dispatch(self) -> None:
         while self._waiting and self._may_start(self._waiting[0]):
@@ -160,7 +200,7 @@ class Consumer:
         job = Job(delivery, count_interruptions(delivery, self._subscribed_ms), time.monotonic())
         if not job.interruptions:
             self.enqueue(job)
-        elif not self._stopping:
+        elif not self.stopping:
             self._quarantine.receive(self, job)
         elif self.adopt([job]):
             self.enqueue(job)
@@ -168,6 +208,8 @@ class Consumer:
     def _fit_early(self, last_size: int) -> None:
         """Messages that are not due yet must neither keep a free slot empty nor fill the memory."""
         early, free_slots = len(self._early.timers), self._handler.concurrency - len(self._running)
+        if self._limiter:  # Reading ahead ends by giving back what waits, and waiting is usual here.
+            return
         if self._read_ahead.note_waiting(self._early.body_bytes + self._waiting_bytes, last_size):
             self._resize()
         is_crowded = free_slots and early >= free_slots + self._read_ahead.count
@@ -175,7 +217,7 @@ class Consumer:
             self._resize()
 
     def _may_start(self, job: Job) -> bool:
-        return len(self._running) < self._slots() and not self._stopping and self._quarantine.allows(job)
+        return len(self._running) < self._slots() and not self.stopping and self._quarantine.allows(job)
 
     def _slots(self) -> int:
         if not (self._threads and self._threads.abandoned):
@@ -189,7 +231,7 @@ class Consumer:
 
     def _started(self) -> list[Delivery]:
         """Safe on any thread."""
-        jobs = list(self._running) + list(self._settling.values())
+        jobs = list(self._running) + list(self._settler.tasks.values())
         return [job.delivery for job in jobs if job.started_at]
 
     async def _has_backlog(self) -> bool:
@@ -204,89 +246,44 @@ class Consumer:
                 self._handle(job), name=self._task_name, context=self._context.copy()
             )
         else:
-            self._quarantine.forget(job)
+            self._forget(job)
+
+    def _forget(self, job: Job) -> None:
+        self._quarantine.forget(job)
+        if self._limiter:
+            self._limiter.leave(job)
 
     def _take_waiting(self) -> Job:
         job = self._waiting.popleft()
         self._waiting_bytes -= len(job.delivery.envelope.body)
         return job
 
-    def _spawn(self, job: Job, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = start_task(work, self._task_name, self._context.copy())
-        self._settling[task] = job
-        task.add_done_callback(self._settling.pop)
-        return task
-
     async def _handle(self, job: Job) -> None:
+        had_turn = True
         try:
             if job not in self._running:  # An eager task begins inside `create_task`.
                 await asyncio.sleep(0)
             started = time.monotonic()
             await self._attempts.make(job)
+        except NoTurn:
+            had_turn = False
         except asyncio.CancelledError:
-            if not self._stopping:  # At shutdown, `_close` gives it back.
+            if not self.stopping:  # At shutdown, `_close` gives it back.
                 self.put_back(job)
             raise
         else:
             seconds = time.monotonic() - started
-            if seconds > _SECONDS_TO_LOSE_A_DELIVERY and job.decided:
-                self._remember(job)
-                self._spawn(job, self._regain_and_settle(job))
-            else:
-                self._settle(job)
-            if self._read_ahead.note_run(seconds, len(job.delivery.envelope.body)):
+            self._settler.settle(job, seconds)
+            if not self._limiter and self._read_ahead.note_run(seconds, len(job.delivery.envelope.body)):
                 self._resize()
         finally:
             self._running.pop(job, None)
-            self._quarantine.forget(job)
+            self._forget(job)
+            if not had_turn:
+                self.enqueue(job, first=True)
             self.dispatch()
             if self._spare_threads and self.out_of_threads:
                 self._no_threads.begin("all of its threads are in attempts that timed out and never ended")
-
-    def _settle(self, job: Job) -> None:
-        if not job.delivery.held:
-            self._remember(job)
-        elif job.successor is None:
-            job.delivery.ack()
-        else:
-            self._spawn(job, self._replace(job, job.successor))
-
-    async def _regain_and_settle(self, job: Job) -> None:
-        await self._regain(job)
-        if job.delivery.held:
-            self._settle_remembered(job)
-
-    async def _regain(self, job: Job) -> None:
-        if self._subscription and time.monotonic() - job.received_at > _SECONDS_TO_LOSE_A_DELIVERY:
-            with suppress(MqdelayError):
-                await self._subscription.regain(job.delivery)
-
-    def _settle_remembered(self, job: Job) -> None:
-        if expiry := self._unsettled.pop(job, None):
-            expiry.cancel()
-            self._settle(job)
-
-    def _remember(self, job: Job) -> None:
-        if job.decided:
-            self._unsettled[job] = self._loop.call_later(_SECONDS_TO_REMEMBER, self._unsettled.pop, job)
-
-    async def _replace(self, job: Job, successor: Envelope) -> None:
-        backoff = Backoff()
-        while job.delivery.held:
-            try:
-                await job.delivery.replace(successor)
-                return
-            except MqdelayError as error:
-                if not backoff.failures:
-                    _log.warning(
-                        "%s holds message %r until it can be stored: %s",
-                        self._handler,
-                        successor.id,
-                        error,
-                        extra=message_fields(self._handler.group, job.delivery.envelope),
-                    )
-                await backoff.pause()
-        self._remember(job)
 
     def _check_wait(self) -> None:
         self._wait_check = None
@@ -300,22 +297,34 @@ class Consumer:
             self._resize()
             self._put_back_waiting()
 
+    def _obey_brakes(self) -> None:
+        self._resize()
+        if not self.brakes.released:
+            self._put_back_waiting()
+
+    def _capacity(self) -> int:
+        if not (self.brakes.released and (slots := self._slots())):
+            return 0
+        if self._limiter and self._limiter.has_customers:
+            slots += _PASSING_THROUGH + self._limiter.room
+        return slots + self._read_ahead.count
+
     def _resize(self) -> None:
-        if self._subscription and not self._stopping:
-            self._subscription.resize(self._slots() + self._read_ahead.count)
+        if self._subscription and not self.stopping:
+            self._subscription.resize(self._capacity())
 
     def _put_back_waiting(self) -> None:
         waiting = [self._take_waiting() for _ in range(len(self._waiting))]
-        for job in [*waiting, *self._early.take_all()]:
+        limited = self._limiter.take_all() if self._limiter else []
+        for job in [*waiting, *limited, *self._early.take_all()]:
             self.put_back(job)
-            self._quarantine.forget(job)
 
     async def _wait_for_tasks(self, deadline: float) -> None:
         while (tasks := self._unfinished_tasks()) and (left := deadline - self._loop.time()) > 0:
             await asyncio.wait(tasks, timeout=left)
 
     def _unfinished_tasks(self) -> list[asyncio.Task[None]]:
-        return [task for task in [*self._settling, *self._running.values()] if not task.done()]
+        return [task for task in [*self._settler.tasks, *self._running.values()] if not task.done()]
 
     async def _close(self, began: float, timeout: float) -> None:
         await self._cancel_handlers(min(_SECONDS_TO_CANCEL, timeout / 4))
@@ -330,7 +339,9 @@ class Consumer:
         await self._wait_for_threads(began + timeout)
         await self.watch.close()
         await self._quarantine.leave(self)
-        for timer in [self._wait_check, *self._unsettled.values(), *self._early.timers.values()]:
+        await self.brakes.close()  # Last, so that the next leader starts nothing beside these handlers.
+        self._settler.close()
+        for timer in [self._wait_check, *self._early.timers.values()]:
             if timer:
                 timer.cancel()
         if self._threads:
@@ -357,6 +368,6 @@ class Consumer:
             task.cancel()
         await asyncio.wait(unfinished.values(), timeout=seconds)
         for job, task in unfinished.items():
-            self._quarantine.forget(job)
+            self._forget(job)
             if task.cancelled() or not task.done():
                 self.put_back(job)

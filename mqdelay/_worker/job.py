@@ -20,6 +20,8 @@ class Job:
     """Whether an attempt has ended, with a result that holds for any delivery of this copy."""
     successor: Envelope | None = None
     """What is to be stored in its place. None if it is only to be acked."""
+    failure: BaseException | None = None
+    """What a limit's `per` function raised, which the attempt raises in place of running the handler."""
     started_at: float = 0
     """When its attempt began, by `time.monotonic`. 0 until then."""
     thread: int | None = None

@@ -58,7 +58,7 @@ def to_message(envelope: Envelope, body: Any, client: Client) -> Message[Any]:
         envelope.topic,
         envelope.key,
         dict(envelope.headers),
-        to_datetime(envelope.due_ms),
+        to_datetime(envelope.attempt_due_ms),
         envelope.attempt,
         client,
         envelope.properties or {},

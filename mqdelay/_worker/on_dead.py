@@ -10,7 +10,8 @@ from mqdelay._client.client import Client, session_of
 from mqdelay._model.log_fields import message_fields
 from mqdelay._worker.calls import ThreadCalls
 from mqdelay._worker.exits import in_handler
-from mqdelay._worker.handler import Handler, OnDead, is_async
+from mqdelay._worker.functions import is_async
+from mqdelay._worker.handler import Handler, OnDead
 from mqdelay._worker.job import Job
 from mqdelay._worker.message import client_for, to_message
 from mqdelay._worker.quarantine import FATAL_INTERRUPTIONS

@@ -36,6 +36,14 @@ class Snooze(Exception):
         self.after_ms = to_ms(after)
 
 
+class Throttled(Snooze):
+    """Raise this in a handler when a server says to slow down, as with HTTP's 429.
+
+    The message runs again after the wait `after`, at no cost in attempts. Until then the group starts no
+    other message of the topic. If the handler's limit has `per=`, only that customer's messages wait.
+    """
+
+
 class Reject(Exception):
     """Raise this in a handler to send the message to dead letters now, with no more retries.
 
@@ -69,6 +77,13 @@ def deciding_error(error: BaseException) -> BaseException:
     return max(map(deciding_error, error.exceptions), key=_gravity)
 
 
+def throttles_in(error: BaseException) -> list[Throttled]:
+    """They hold even if a graver error beside them decides the message's fate."""
+    if isinstance(error, BaseExceptionGroup):
+        return [throttled for each in error.exceptions for throttled in throttles_in(each)]
+    return [error] if isinstance(error, Throttled) else []
+
+
 def _gravity(error: BaseException) -> tuple[int, int]:
     match error:
         case Snooze():
@@ -96,7 +111,9 @@ def successor_after(
     verdict: Verdict, error: BaseException, envelope: Envelope, clock: Clock
 ) -> Envelope | None:
     # The process lived through this attempt, so the count of interruptions starts again.
-    successor = replace(envelope.moved_to(clock.due_after(verdict.wait_ms)), interruptions=0)
+    successor = replace(
+        envelope.moved_to(clock.due_after(verdict.wait_ms)), interruptions=0, late_since_ms=None
+    )
     match verdict.outcome:
         case "retry":
             successor.attempt += 1

@@ -2,16 +2,18 @@ import asyncio
 import logging
 import re
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from datetime import timezone
+from functools import partial
 from typing import Any, Protocol, TypeVar
 from zoneinfo import ZoneInfo
 
 from mqdelay._client.client import Client, session_of
 from mqdelay._client.session import Session
+from mqdelay._contract.controls import Pause
 from mqdelay._model.durations import Duration, to_ms, to_timeout
 from mqdelay._model.envelope import Inbox
-from mqdelay._model.errors import InvalidArgument
+from mqdelay._model.errors import InvalidArgument, Unsupported
 from mqdelay._model.hooks import Hook
 from mqdelay._model.limits import MAX_NAME_LENGTH, check_name
 from mqdelay._model.periodic import job_topic
@@ -20,7 +22,9 @@ from mqdelay._runtime.lanes import for_each
 from mqdelay._runtime.supervision import any_crashed
 from mqdelay._worker.consumer import Consumer
 from mqdelay._worker.exits import containing_exits
-from mqdelay._worker.handler import Handler, OnDead, check_function, is_async
+from mqdelay._worker.functions import check_function, is_async
+from mqdelay._worker.handler import Handler, OnDead
+from mqdelay._worker.limit import Limit, as_limits, check_concurrency
 from mqdelay._worker.message import Message
 from mqdelay._worker.retry_waits import DEFAULT_RETRIES, Exponential, as_retry_waits
 from mqdelay._worker.schedule import Schedule, read_schedule
@@ -32,7 +36,6 @@ T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 R = TypeVar("R")
 
-MAX_CONCURRENCY = 10_000
 # Messages that run together share their round trips. A thread often holds a database connection too.
 _DEFAULT_TASKS, _DEFAULT_THREADS = 64, 16
 # With no dot in it, a job's topic cannot be that of another group's job.
@@ -79,6 +82,11 @@ class Worker:
         return list(self._handlers)
 
     @property
+    def limits(self) -> Mapping[str, Sequence[Limit]]:
+        """The limits of each topic that has any."""
+        return {topic: handler.limits for topic, handler in self._handlers.items() if handler.limits}
+
+    @property
     def healthy(self) -> bool:
         """Whether it is running, with every subscription up, no stall and no background task failing."""
         return bool(self._consumers) and all(one.healthy for one in self._consumers) and not any_crashed()
@@ -104,6 +112,7 @@ class Worker:
         concurrency: int | None = None,
         timeout: Duration | None = None,
         on_dead: OnDead[T] | None = None,
+        limit: Limit | Sequence[Limit] | None = None,
     ) -> Registrar[T]:
         """Register the decorated function, async or plain, as this group's handler of `topic`.
 
@@ -120,11 +129,14 @@ class Worker:
         just before the dead letter is stored. If the body could not be read, `message.body` is the stored
         bytes. If the function raises, or outlasts the client's `timeout`, that is logged and the dead letter
         is stored all the same. It is not called for a message that expired or was withdrawn.
+
+        `limit` is a `Limit`, or several that all apply. Unlike `concurrency`, it holds across the group's
+        processes.
         """
         if callable(topic):
             raise InvalidArgument('name the topic, as in @worker.on("order.unpaid")')
         typed: Topic[T] = as_topic(topic)
-        return self._registrar(lambda _: typed, retry, concurrency, timeout, on_dead, None)
+        return self._registrar(lambda _: typed, retry, concurrency, timeout, on_dead, None, as_limits(limit))
 
     def every(
         self,
@@ -157,7 +169,7 @@ class Worker:
         def topic_of(function: object) -> Topic[Any]:
             return self._job_topic(getattr(function, "__name__", "") if name is None else name)
 
-        return self._registrar(topic_of, retry, concurrency, timeout, on_dead, ticks)
+        return self._registrar(topic_of, retry, concurrency, timeout, on_dead, ticks, ())
 
     def _job_topic(self, name: str) -> Topic[Any]:
         if not (isinstance(name, str) and _JOB_NAME.fullmatch(name)):
@@ -178,12 +190,14 @@ class Worker:
         timeout: Duration | None,
         on_dead: OnDead[Any] | None,
         schedule: Schedule | None,
+        limits: tuple[Limit, ...],
     ) -> Registrar[Any]:
         retry_waits = as_retry_waits(retry)
-        if concurrency is not None and not (
-            isinstance(concurrency, int) and 0 < concurrency <= MAX_CONCURRENCY
-        ):
-            raise InvalidArgument(f"concurrency= takes a whole number from 1 to {MAX_CONCURRENCY:,}")
+        if concurrency is not None:
+            check_concurrency("concurrency", concurrency)
+        # A limited topic runs in one process, which needs just as many slots as the limit allows.
+        if caps := [limit.at_once for limit in limits if limit.at_once and not limit.per]:
+            concurrency = min(*caps, concurrency or caps[0])
         seconds = None if timeout is None else to_timeout(timeout)
         if on_dead is not None:
             check_function(on_dead, "on_dead=", 2, "two arguments, the message and its error")
@@ -198,7 +212,7 @@ class Worker:
                 raise InvalidArgument("the worker is already running: register handlers before it starts")
             at_once = concurrency or (_DEFAULT_TASKS if awaits else _DEFAULT_THREADS)
             self._handlers[topic.name] = Handler(
-                self.group, topic, function, awaits, retry_waits, at_once, seconds, on_dead, schedule
+                self.group, topic, function, awaits, retry_waits, at_once, seconds, on_dead, schedule, limits
             )
             return function
 
@@ -240,7 +254,11 @@ class Worker:
             ]
             stack.enter_context(watching([consumer.watch for consumer in consumers]))
             self._consumers += consumers
+            watching_pauses = AsyncExitStack()
             try:
+                with suppress(Unsupported):  # Then nobody can pause it either.
+                    watch = await session.backend.controls.watch(self.group, partial(_obey, consumers))
+                    watching_pauses.push_async_callback(watch.close)
                 await for_each(consumers, Consumer.subscribe)
                 for ticker in tickers.values():
                     stack.push_async_callback(ticker.stop)
@@ -251,9 +269,21 @@ class Worker:
                 yield
             finally:
                 try:
-                    await asyncio.gather(*(consumer.drain(grace_seconds) for consumer in consumers))
+                    drains = (consumer.drain(grace_seconds) for consumer in consumers)
+                    await asyncio.gather(watching_pauses.aclose(), *drains)
                 finally:
                     self._consumers = [other for other in self._consumers if other not in consumers]
+
+
+def _obey(consumers: Sequence[Consumer], pauses: Sequence[Pause]) -> None:
+    for consumer in consumers:
+        if not consumer.stopping:
+            consumer.brakes.obey(pauses)
+
+
+def waiting_for_a_turn(worker: Worker) -> int:
+    """How many of the messages that it holds can start only once time has passed."""
+    return sum(len(one.waiting_for_a_turn) for one in worker._consumers)
 
 
 def running_on(worker: Worker) -> Session | None:

@@ -1,6 +1,7 @@
 """A memory backend that hands out messages only when told to, so that handlers run only in `advance`."""
 
 import asyncio
+from collections.abc import Callable
 
 from mqdelay._model.clock import Clock
 from mqdelay._model.envelope import Envelope
@@ -31,7 +32,7 @@ class SteppedBackend(MemoryBackend):
         self._publications.add(envelope)
         return super().publish(envelope)
 
-    async def run_what_is_due(self) -> None:
+    async def run_what_is_due(self, waiting_for_a_turn: Callable[[], int]) -> None:
         changed = asyncio.Event()
         while True:
             changed.clear()
@@ -39,6 +40,9 @@ class SteppedBackend(MemoryBackend):
                 assert isinstance(subscription, _SteppedSubscription)
                 subscription.changed = changed
                 subscription.fetch()
-            if not any(subscription.held for subscription in self.subscriptions):
+            if sum(len(subscription.held) for subscription in self.subscriptions) == waiting_for_a_turn():
                 return
+            # A message that loses its turn goes back to waiting, and tells the store nothing.
+            look_again = asyncio.get_running_loop().call_later(0.01, changed.set)
             await changed.wait()
+            look_again.cancel()

@@ -14,13 +14,14 @@ from mqdelay._model.durations import Duration, to_ms
 from mqdelay._model.errors import ConfigurationError, InvalidArgument
 from mqdelay._model.pending import Pending
 from mqdelay._runtime.loop_thread import LoopThread, submit
-from mqdelay._worker.worker import Worker
+from mqdelay._worker.worker import Worker, waiting_for_a_turn
 from mqdelay.backends.memory.store import Store
 from mqdelay.backends.memory.timers import Heap
 from mqdelay.hooks import Hook, Run
 from mqdelay.testing._caller_thread import CallerThread
 from mqdelay.testing._capture import VirtualCapture, VirtualSession
 from mqdelay.testing._like import Like
+from mqdelay.testing._timers import VirtualTimers
 
 T = TypeVar("T")
 
@@ -73,6 +74,7 @@ class VirtualClient(Client):
         self._captures = capture
         self._own_session = session = VirtualSession(self._capture, ())
         self._stepped = session.backend
+        self._timers = session.virtual_timers = VirtualTimers(lambda: self._now_ms)
         self._workers = workers
         self._running = AsyncExitStack()
         self._plain: BlockingVirtualClient | None = None
@@ -114,13 +116,16 @@ class VirtualClient(Client):
             checked = len(runs)
             with store.lock:
                 store.promote()
-            await self._stepped.run_what_is_due()
+            await self._stepped.run_what_is_due(lambda: sum(map(waiting_for_a_turn, self._workers)))
             for run in runs[checked:]:
                 if run.error and _is_test_verdict(run.error):
                     raise run.error
             self._capture.relay()
+            if self._timers.fire_next():
+                continue
             with store.lock:
-                wake_ms = store.timers.next_wake_ms()
+                wakes = [store.timers.next_wake_ms(), self._timers.next_ms()]
+            wake_ms = min((each for each in wakes if each is not None), default=None)
             if wake_ms is None or wake_ms > target_ms:
                 self._now_ms = target_ms
                 return runs[first:]

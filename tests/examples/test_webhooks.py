@@ -54,7 +54,8 @@ def deliver(mqdelay_virtual_async):
     [("120", 120), ("31536000", 86400), (None, 5), ("soon", 5), ("Wed, 21 Oct 2015 07:28:00 GMT", 5)],
 )
 async def test_the_wait_is_the_receivers_or_else_the_schedules(deliver, header, seconds):
-    assert await deliver((429, header), (204, None)) == [("retry", 0), ("done", seconds)]
+    outcome = "retry" if seconds == 5 else "snooze"
+    assert await deliver((429, header), (204, None)) == [(outcome, 0), ("done", seconds)]
 
 
 async def test_retry_after_may_be_a_date(deliver):
@@ -70,7 +71,7 @@ async def test_a_refusal_is_not_retried(deliver):
 
 
 async def test_a_receiver_cannot_put_it_off_for_ever(deliver):
-    assert (await deliver(*[(429, "1")] * 7))[-1] == ("dead", 6)
+    assert (await deliver(*[(429, "86400")] * 10))[-1] == ("dead", 9 * 86400)
 
 
 def test_its_own_test_passes():

@@ -15,9 +15,10 @@ from mqdelay.backends.rabbitmq.topology.resources import Queue
 from mqdelay.backends.rabbitmq.topology.routing import Router
 
 PUBLIC_NAMES = {
-    "mqdelay": """BlockingClient Client ConfigurationError Exponential InvalidArgument Message MqdelayError
+    "mqdelay": """BlockingClient Client ConfigurationError Exponential InvalidArgument Limit Message
+        MqdelayError
         NotSent OutcomeUnknown Outgoing Pending PublishError PublishManyError Receipt Refused Reject Retry
-        Snooze Topic Unavailable Unsupported Worker""",
+        Snooze Throttled Topic Unavailable Unsupported Worker""",
     "mqdelay.admin": """Admin BlockingAdmin DeadLetter Finding GroupStats KeptStats KeptTally PendingList
         Stats Tally""",
     "mqdelay.hooks": "Hook Outcome Publication Run",

@@ -69,7 +69,7 @@ async def leave_options_and_a_tick(url):
     """Needs 0.2.0. Prints the new due time of the postponed message."""
     worker = Worker("a")
     worker.on("order")(lambda message: None)
-    worker.every("5s", name="job")(lambda message: None)
+    worker.every("2s", name="job")(lambda message: None)
     async with Client(url) as mq:
         async with worker.running(mq):
             pass

@@ -61,7 +61,7 @@ async def test_postponements_options_and_a_periodic_job_go_on(site, release):
     due_at = datetime.fromisoformat(await run_on(release, "leave_options_and_a_tick", site.url))
     await asyncio.sleep((due_at - datetime.now(UTC)).total_seconds() + 0.5)
     seen, ticks, started = Recorder(), [], datetime.now(UTC)
-    seen.worker.every("5s", name="job")(lambda message: ticks.append(message.first_due_at))
+    seen.worker.every("2s", name="job")(lambda message: ticks.append(message.first_due_at))
     await site.run(seen.worker)
     await seen.wait_for(2)
     assert sorted(await seen.up_to_now(await site.client())) == ["first", "postponed"]

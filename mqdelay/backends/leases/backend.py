@@ -4,11 +4,12 @@ from dataclasses import replace
 
 from mqdelay._contract.address import Address
 from mqdelay._contract.backend import Guarantees, Settings
+from mqdelay._contract.controls import Controls
 from mqdelay._contract.delivery import Delivery
 from mqdelay._contract.schedule import Waiting
 from mqdelay._contract.setup import DeclaringSetup
 from mqdelay._model.envelope import Envelope, Inbox
-from mqdelay._model.errors import ConfigurationError, MqdelayError
+from mqdelay._model.errors import ConfigurationError, MqdelayError, Unsupported
 from mqdelay._runtime.batching import Batcher
 from mqdelay._runtime.deadlines import deadline
 from mqdelay._runtime.reconnecting import reconnecting
@@ -98,6 +99,10 @@ class StoreBackend:
         self.schedule = StoreSchedule(self._reconnecting)
         self.setup = DeclaringSetup(self.declare)
         self.admin = StoreAdmin(self._reconnecting, settings.clock)
+
+    @property
+    def controls(self) -> Controls:
+        raise Unsupported("this server cannot keep pauses or limits")
 
     async def declare(self, inboxes: Sequence[Inbox]) -> None:
         if not inboxes:

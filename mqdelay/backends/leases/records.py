@@ -24,6 +24,7 @@ _FIELDS = SchemaValidator(
                 "error": _TEXT,
                 "interruptions": core_schema.int_schema(ge=0),
                 "first_due": _TIME,
+                "late_since": _TIME,
                 "expires": core_schema.int_schema(ge=0),
             }.items()
         }
@@ -49,6 +50,8 @@ def encode(envelope: Envelope) -> bytes:
         fields["first_due"] = envelope.first_due_ms
     if envelope.expires_ms is not None:
         fields["expires"] = envelope.expires_ms
+    if envelope.late_since_ms is not None:
+        fields["late_since"] = envelope.late_since_ms
     return b"%b\n%b" % (to_json(fields), envelope.body)
 
 
@@ -72,6 +75,8 @@ def decode(topic: str, record: bytes) -> Envelope:
             None,
             fields.get("first_due"),
             fields.get("expires"),
+            True,
+            fields.get("late_since"),
         )
     except ValidationError:
         error = "the stored record was not written by mqdelay"

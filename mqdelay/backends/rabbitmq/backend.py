@@ -7,6 +7,7 @@ from functools import partial
 
 from mqdelay._contract.address import Address
 from mqdelay._contract.backend import Backend, Settings
+from mqdelay._contract.controls import Controls
 from mqdelay._contract.delivery import Delivery, Subscription
 from mqdelay._contract.keys import Keys
 from mqdelay._contract.ledger import MAX_KEYED_DELAY_MS
@@ -99,6 +100,10 @@ class RabbitBackend:
         if self.keys is not self._schedule:
             raise Unsupported(f"RabbitMQ can show only messages with a key, and {NO_STREAMS}")
         return self._schedule
+
+    @property
+    def controls(self) -> Controls:
+        raise Unsupported("this server cannot keep pauses or limits")
 
     async def declare(self, inboxes: Sequence[Inbox]) -> None:
         if inboxes:

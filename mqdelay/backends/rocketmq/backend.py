@@ -5,6 +5,7 @@ from weakref import WeakSet
 
 from mqdelay._contract.address import Address
 from mqdelay._contract.backend import Backend, Guarantees, Settings
+from mqdelay._contract.controls import Controls
 from mqdelay._contract.delivery import Delivery
 from mqdelay._contract.ledger import MAX_KEYED_DELAY_MS
 from mqdelay._model.durations import to_ms
@@ -59,6 +60,10 @@ class RocketBackend:
     @property
     def schedule(self) -> LedgerKeys:
         return self.keys
+
+    @property
+    def controls(self) -> Controls:
+        raise Unsupported("this server cannot keep pauses or limits")
 
     async def declare(self, inboxes: Sequence[Inbox]) -> None:
         """Only checks, since a proxy can create nothing."""

@@ -35,6 +35,7 @@ class _Metadata(BaseModel):
     interruptions: int = Field(default=0, ge=0)
     first_due_ms: int | None = Field(default=None, ge=EPOCH_MS_RANGE[0], le=EPOCH_MS_RANGE[-1])
     expires_ms: int | None = Field(default=None, ge=0)
+    late_since_ms: int | None = Field(default=None, ge=EPOCH_MS_RANGE[0], le=EPOCH_MS_RANGE[-1])
     group: str | None = None
 
 
@@ -54,6 +55,7 @@ def encode(
         interruptions=envelope.interruptions,
         first_due_ms=envelope.first_due_ms,
         expires_ms=envelope.expires_ms,
+        late_since_ms=envelope.late_since_ms,
         group=group,
     ).model_dump_json(exclude_defaults=True)
     metadata = _CONTROLS_THAT_JSON_ALLOWS.sub(lambda found: f"\\u{ord(found[0]):04x}", metadata)

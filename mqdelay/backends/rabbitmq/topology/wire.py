@@ -22,6 +22,7 @@ KEY_VERSION_HEADER = "mqdelay-key-version"
 ERROR_HEADER = "mqdelay-error"
 INTERRUPTIONS_HEADER = "mqdelay-interruptions"
 FIRST_DUE_HEADER = "mqdelay-first-due"
+LATE_SINCE_HEADER = "mqdelay-late-since"
 EXPIRES_HEADER = "mqdelay-expires"
 PERSISTENT = 2
 
@@ -33,6 +34,7 @@ _ENVELOPE_HEADERS = {
     ERROR_HEADER,
     INTERRUPTIONS_HEADER,
     FIRST_DUE_HEADER,
+    LATE_SINCE_HEADER,
     EXPIRES_HEADER,
 }
 _KEPT_PROPERTIES = ("content_encoding", "correlation_id", "reply_to", "type", "app_id")
@@ -61,6 +63,8 @@ def to_properties(envelope: Envelope) -> BasicProperties:
         headers[INTERRUPTIONS_HEADER] = envelope.interruptions
     if envelope.first_due_ms is not None:
         headers[FIRST_DUE_HEADER] = envelope.first_due_ms
+    if envelope.late_since_ms is not None:
+        headers[LATE_SINCE_HEADER] = envelope.late_since_ms
     if envelope.expires_ms is not None:
         headers[EXPIRES_HEADER] = envelope.expires_ms
     properties = BasicProperties(
@@ -91,6 +95,7 @@ def to_envelope(topic: str, properties: BasicProperties, body: bytes, now_ms: in
         properties=_kept_properties(properties),
         first_due_ms=_optional_number(headers, FIRST_DUE_HEADER, EPOCH_MS_RANGE),
         expires_ms=_optional_number(headers, EXPIRES_HEADER, _DURATIONS_MS),
+        late_since_ms=_optional_number(headers, LATE_SINCE_HEADER, EPOCH_MS_RANGE),
     )
 
 
