@@ -42,12 +42,16 @@ class Keys(Protocol):
         """False if a cancel or a later publish returned before this call began. Takes dead letters too.
 
         Raises `KeyUnverifiable` if that can never be known, and `Postponed` if this copy has yet to be
-        moved to its new time. After any other error, ask again later.
+        moved to its new time. After `StillReading` or any other error, ask again later.
         """
 
 
 class KeyUnverifiable(Exception):
     """The key's records are gone, or are kept somewhere else."""
+
+
+class StillReading(Exception):
+    """The answer needs a long read, which goes on. Other messages can be checked meanwhile."""
 
 
 class Postponed(Exception):

@@ -1,7 +1,7 @@
-"""The records that give keys to a broker, which cannot take a message back."""
+"""The records that give keys to a broker. `backends/ledger/` explains them, and has their rules."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from mqdelay._model.limits import DAY_MS
 
@@ -16,6 +16,17 @@ NEVER = 10**15
 """The time that a withdrawn version is postponed to."""
 
 
+class Record(NamedTuple):
+    kind: Literal["begin", "commit", "offer", "postpone", "move", "cancel", "cancel-prefix"]
+    key: str
+    """For `cancel-prefix`, the prefix."""
+    version: str = ""
+    id: str = ""
+    due_ms: int = 0
+    now_ms: int = 0
+    """The writer's time, by which an `offer` is judged."""
+
+
 class Entry(NamedTuple):
     """What a ledger knows of a key's latest message."""
 
@@ -26,14 +37,11 @@ class Entry(NamedTuple):
 
 
 class Undescribed(Exception):
-    """The key's latest message came from a release that recorded neither its id nor its due time."""
+    """The key's latest message came from release 0.1.0, which recorded neither its id nor its due time."""
 
 
 class Ledger(Protocol):
-    """Puts the publishes and cancels of a key in one order, without comparing clocks.
-
-    A publish takes its place when it begins, but withdraws earlier ones only when it commits, once its
-    message is stored. So a crash between the two leaves both messages, never neither.
+    """Stores records, and answers from them by the rules.
 
     A module that can keep one has `open_ledger(address, settings) -> Ledger`. Errors are `MqdelayError`s.
     """
@@ -41,38 +49,21 @@ class Ledger(Protocol):
     async def identity(self) -> str:
         """Letters, digits and '-' that name this store, however it is reached."""
 
-    async def begin(self, topic: str, key: str) -> str:
-        """Take the next place, in the order of calls, and return a version that stands for it."""
+    async def write(self, topic: str, record: Record) -> str:
+        """Store a record, in the order of calls. Returns its version, which for a `begin` is a new one."""
 
-    def began_ms(self, version: str) -> int:
-        """Roughly when a version began, which is when its records' time started to run out."""
+    async def held_until(self, topic: str, key: str, version: str, *, patient: bool = True) -> int | None:
+        """0, or the time that it was postponed to, or `NEVER` if it was withdrawn. None if it has no record.
 
-    async def commit(self, topic: str, entry: Entry) -> None:
-        """Withdraw the versions that began before this one, and make it the key's entry.
-
-        A version that began later, and was offered meanwhile, is withdrawn too.
+        Unless it is `patient`, it raises `StillReading` rather than wait for a long read.
         """
 
-    async def offer(self, topic: str, entry: Entry, now_ms: int) -> Entry | None:
-        """Make this the key's entry, unless that is due after `now_ms`: then return it. Withdraws nothing."""
+    async def entry(self, topic: str, key: str, *, to_act: bool = True) -> Entry | None:
+        """None if it was withdrawn, and perhaps if it is past due. Raises `Undescribed`.
 
-    async def postpone(self, topic: str, key: str, version: str, due_ms: int) -> int:
-        """Have workers hold a version back. Returns the latest time that it is known to be held until."""
-
-    async def move(self, topic: str, entry: Entry) -> None:
-        """Raise the entry's due time, once a postponement is known to have come in time."""
-
-    async def cancel(self, topic: str, key: str) -> None:
-        """Withdraw the versions begun so far."""
-
-    async def held_until(self, topic: str, key: str, version: str) -> int:
-        """0, or the time that it was postponed to, or `NEVER` if it was withdrawn.
-
-        Raises `KeyUnverifiable` if there is no record of the version.
+        Unless the caller is `to_act` on the answer, nothing is written, so the answer may come from a
+        replica that lacks another client's last moments.
         """
-
-    async def entry(self, topic: str, key: str) -> Entry | None:
-        """None if it was withdrawn, and it may be long past due. Raises `Undescribed`. Creates nothing."""
 
     async def entries(self, topic: str, after: tuple[int, str], until_ms: int, limit: int) -> Sequence[Entry]:
         """The next page, by due time and then key, from just past `after`. Empty only at the end."""

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from mqdelay._client.client import Client, session_of
-from mqdelay._contract.keys import KeyUnverifiable, Postponed
+from mqdelay._contract.keys import KeyUnverifiable, Postponed, StillReading
 from mqdelay._model.clock import to_datetime
 from mqdelay._model.envelope import Envelope
 from mqdelay._model.errors import InvalidArgument, MqdelayError, Unavailable, Unsupported
@@ -115,7 +115,7 @@ class Attempts:
                 )
             except (KeyUnverifiable, Unsupported) as error:
                 refusal = own_reject("a message with an unknown key", f"its key cannot be checked: {error}")
-            except MqdelayError:
+            except (MqdelayError, StillReading):
                 return self._put_off(job)
             if self._ticker and not refusal and envelope.id == tick_id(envelope.topic, envelope.key):
                 try:
@@ -167,7 +167,7 @@ class Attempts:
         except MqdelayError as error:
             self._keys_outage.begin(error)
             raise
-        except Postponed:
+        except (Postponed, StillReading):
             self._keys_outage.end()
             raise
         finally:
@@ -234,7 +234,7 @@ class Attempts:
         if envelope.key is not None:
             await self._flow.regain(job)  # Or a lost lease would pass for a cancel.
             # The successor is checked when it falls due.
-            with suppress(MqdelayError, KeyUnverifiable, Postponed):
+            with suppress(MqdelayError, KeyUnverifiable, Postponed, StillReading):
                 if not await self._key_is_current(job):
                     verdict = Verdict("withdrawn")
         successor = await self._conclude(job, raised, verdict)

@@ -10,6 +10,7 @@ time, and an outage of any length is followed by one run.
 
 import asyncio
 import logging
+import sys
 from contextlib import suppress
 from dataclasses import replace
 
@@ -31,7 +32,8 @@ _log = logging.getLogger("mqdelay")
 _MARGIN_MS = 2000
 # In case a timer was lost, each worker publishes it again this long before its tick, but not too often.
 _REPAIR_AHEAD_MS, _SHORTEST_REPAIR_GAP_MS = 60_000, 10_000
-_LONGEST_SLEEP_MS = 10_000  # The clock may be set, or the machine suspended, during a sleep.
+_LONGEST_SLEEP_MS = 1000  # The clock may be set, or the machine suspended, during a sleep.
+_SLIGHT_STEP_MS = 60_000
 # In a rolling deploy, a tick that is not on this worker's schedule is offered to the others for a while.
 _OFFER_FOR_MS, _OFFER_EVERY_MS = 60_000, 1000
 _LONGEST_TIMER_MS = 365 * DAY_MS
@@ -50,6 +52,8 @@ class Ticker:
         self._margin_ms = _MARGIN_MS if self._is_remote else 0
         self._published_ms: int | None = None
         self._repair_at_ms = 0
+        self._seen_ms = 0
+        """What the clock said last."""
         self._covered = range(0)
         """The ticks that were already due when the latest one started here."""
         self._repairs = BackgroundLoop(f"schedule of {handler}", self._repair)
@@ -63,8 +67,7 @@ class Ticker:
         # A broker that blocks publishers needs its workers all the more, so they start regardless.
         with suppress(PublishError, Unavailable):
             await self._repair()
-        if self._is_remote:
-            self._repairs.start()
+        self._repairs.start()
 
     async def stop(self) -> None:
         await self._repairs.stop()
@@ -73,7 +76,7 @@ class Ticker:
         """Publish the next timer, and return this one's successor. Safe to repeat after an error."""
         if (next_ms := self._next_tick()) != self._published_ms:
             await self._publish(next_ms)
-        tick_ms, now_ms = timer.origin_ms, self._clock.now_ms()
+        tick_ms, now_ms = timer.origin_ms, self._read_clock()
         if self._schedule.next_after(tick_ms - 1) != tick_ms:
             if now_ms < tick_ms + _OFFER_FOR_MS:
                 return timer.moved_to(self._clock.due_after(_OFFER_EVERY_MS))
@@ -97,10 +100,24 @@ class Ticker:
         return first_ms if first_ms - now_ms > margin_ms else second_ms
 
     async def _repair(self) -> None:
-        while (left_ms := self._repair_at_ms - self._clock.now_ms()) > 0:
-            await asyncio.sleep(min(left_ms, _LONGEST_SLEEP_MS) / 1000)
-        await self._publish(self._schedule.next_after(self._clock.now_ms() + self._margin_ms))
-        self._repair_at_ms = self._next_repair()
+        now_ms = self._read_clock()
+        while now_ms < self._repair_at_ms:
+            await asyncio.sleep(min(self._repair_at_ms - now_ms, _LONGEST_SLEEP_MS) / 1000)
+            now_ms = self._read_clock()
+        await self._publish(self._schedule.next_after(now_ms + self._margin_ms))
+        self._repair_at_ms = self._next_repair() if self._is_remote else sys.maxsize
+
+    def _read_clock(self) -> int:
+        """If the clock was set back, the timer that waits is too far off, so a repair is due at once."""
+        now_ms = self._clock.now_ms()
+        if now_ms < self._seen_ms:
+            self._covered = range(0)
+            second_ms = self._schedule.next_after(self._schedule.next_after(now_ms))
+            # A slight step back over a single tick must not run that tick twice.
+            if second_ms <= self._seen_ms or self._seen_ms - now_ms > _SLIGHT_STEP_MS:
+                self._repair_at_ms = 0
+        self._seen_ms = now_ms
+        return now_ms
 
     def _next_repair(self) -> int:
         earliest_ms = self._clock.now_ms() + _SHORTEST_REPAIR_GAP_MS

@@ -8,7 +8,7 @@ from mqdelay._contract.schedule import Waiting
 from mqdelay._contract.urls import Url, url_text
 from mqdelay._model.envelope import Envelope
 from mqdelay._model.errors import Unsupported
-from mqdelay.backends.ledger_keys import LedgerKeys, check_postponement
+from mqdelay.backends.ledger.keys import LedgerKeys, check_postponement
 
 # These backends insist on a place, which a test has no reason to name.
 _PLACES = {"rocketmq://": "localhost:8081", "sqlite://": "/unused.db"}

@@ -7,6 +7,7 @@ import pytest
 
 from harness import Proxy, Redis
 from mqdelay import ConfigurationError, Outgoing, Unsupported
+from mqdelay._contract.ledger import Record
 from mqdelay._model.limits import DAY_MS
 from tests.rabbitmq.support import depth, outsider
 from tests.support import Recorder, dead_letters, declare, eventually, wait_for_dead
@@ -91,7 +92,7 @@ async def test_a_stream_that_falls_silent_is_read_anew(site, mq):
     await mq.publish("order", "before", key="1")
     await seen.wait_for(1)
     # After a partition, a broker can stop delivering without a word.
-    channel = mq._session.backend.ledger._stream("order")._follower._channel
+    channel = mq._session.backend.ledger._stream("order", "keys")._main._channel
     await channel.call(channel.pika.basic_cancel, *channel.pika.consumer_tags)
 
     await mq.publish("order", "cancelled", key="2")
@@ -107,8 +108,8 @@ async def test_a_crash_in_mid_reschedule_loses_neither_message(site, mq, monkeyp
 
     ledger = mq._session.backend.ledger
     await mq.publish_many(Outgoing("order", f"old {key}", key=key) for key in "12")
-    await ledger.begin("order", "1")
-    monkeypatch.setattr(ledger, "commit", crash)
+    await ledger.write("order", Record("begin", "1"))
+    monkeypatch.setattr(mq._session.backend.keys, "_conclude", crash)
     with pytest.raises(SystemError):
         await mq.publish("order", "new 2", key="2")
     assert sorted(await (await site.record()).wait_for(3)) == ["new 2", "old 1", "old 2"]

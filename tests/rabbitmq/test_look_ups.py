@@ -11,7 +11,7 @@ import pytest
 from mqdelay import Client, ConfigurationError, Outgoing, Unavailable, Unsupported
 from mqdelay._model.limits import DAY_MS
 from mqdelay.admin import Admin
-from mqdelay.backends.rabbitmq.keys import follower
+from mqdelay.backends.rabbitmq.keys.reader import KeyReader
 from tests.operations.helpers import add_user, managed, objects
 from tests.rabbitmq.support import outsider
 from tests.support import eventually, insist
@@ -36,7 +36,7 @@ async def test_topics_come_from_the_management_api_and_progress_counts_the_recor
     read = []
     found = await Admin(await site.client(managed(site.url, server))).waiting(progress=read.append)
     assert sorted((pending.topic, pending.body) for pending in found) == [("order", None), ("other", None)]
-    assert sum(read) == 2 * len(["begin", "commit", "describe", "mark"])
+    assert sum(read) == 2 * len(["begin", "commit"])
 
 
 async def test_a_look_up_in_the_wrong_key_store_fails(site, mq):
@@ -56,16 +56,21 @@ async def test_a_user_who_may_not_read_the_stream_is_told_so(site, mq, server):
 async def test_a_first_read_that_outlasts_the_deadline_goes_on(site, mq, monkeypatch):
     receipt = await mq.publish("order", 1, key=7, delay="1h")
     impatient = await site.client(timeout="1s")
-    # Records that keep coming, with the client's own mark never among them, are what a long read looks like.
-    monkeypatch.setattr(follower, "MARK", "none")
+    reach, is_long = KeyReader._reach, True
+
+    async def read_on_and_on(reader, goal):
+        await reach(reader, goal)
+        await eventually(lambda: not is_long)
+
+    monkeypatch.setattr(KeyReader, "_reach", read_on_and_on)
 
     async def names_the_way_out():
         with pytest.raises(Unavailable) as raised:
             await impatient.get("order", key=7)
-        return "?keys=" in str(raised.value)
+        return "still reading" in str(raised.value)
 
     await eventually(names_the_way_out)
-    monkeypatch.undo()
+    is_long = False
     assert (await insist(lambda: impatient.get("order", key=7))).id == receipt.id
 
 
@@ -92,14 +97,15 @@ async def test_a_postponement_that_lands_late_gives_no_receipt_then_or_on_a_seco
     stopped_at = [time.time_ns()]
     mq = await site.client(clock=lambda: stopped_at[0] if stopped_at else time.time_ns())
     ledger = mq._session.backend.ledger
-    postpone = ledger.postpone
+    write = ledger.write
 
-    async def land_late(*arguments):
-        await seen.wait_for(1)
-        stopped_at.clear()
-        return await postpone(*arguments)
+    async def land_late(topic, record):
+        if record.kind == "postpone":
+            await seen.wait_for(1)
+            stopped_at.clear()
+        return await write(topic, record)
 
-    monkeypatch.setattr(ledger, "postpone", land_late)
+    monkeypatch.setattr(ledger, "write", land_late)
     seen = await site.record()
     receipt = await mq.publish("order", 1, key=7, delay="100ms")
     later = receipt.due_at + timedelta(hours=1)

@@ -1,14 +1,15 @@
 """The key records that `?keys=URL` gives a broker."""
 
 import asyncio
+from datetime import UTC, datetime, timedelta
 from urllib.parse import quote
 
 import pytest
 
 from mqdelay._contract.address import Address
-from mqdelay._contract.keys import KeyUnverifiable
-from mqdelay._contract.ledger import HORIZON_MS, NEVER, Entry
+from mqdelay._contract.ledger import HORIZON_MS, NEVER, Record
 from mqdelay._model.clock import Clock
+from mqdelay._model.limits import DAY_MS
 from mqdelay.backends.registry import open_backend
 from mqdelay.backends.sql.database import Statement
 
@@ -27,11 +28,11 @@ def new_ledger(site):
 
 
 async def commit(ledger, version, key="7"):
-    await ledger.commit("order", Entry(key, version, "id", 1))
+    await ledger.write("order", Record("commit", key, version, "id", 1))
 
 
 async def publish(ledger, key="7"):
-    version = await ledger.begin("order", key)
+    version = await ledger.write("order", Record("begin", key))
     await commit(ledger, version, key)
     return version
 
@@ -50,7 +51,10 @@ async def test_racing_clients_agree_on_an_identity_that_is_their_namespaces_alon
 async def test_a_publish_withdraws_earlier_ones_only_when_it_commits(new_ledger):
     one, other = new_ledger(), new_ledger()
     first = await publish(one)
-    second, third = await other.begin("order", "7"), await one.begin("order", "7")
+    second, third = (
+        await other.write("order", Record("begin", "7")),
+        await one.write("order", Record("begin", "7")),
+    )
     assert await current(one, first, second, third) == [True, True, True]
     await commit(one, third)
     await commit(other, second)
@@ -59,11 +63,11 @@ async def test_a_publish_withdraws_earlier_ones_only_when_it_commits(new_ledger)
 
 async def test_a_cancel_withdraws_what_has_begun_and_nothing_later(new_ledger):
     ledger = new_ledger()
-    await ledger.cancel("order", "7")
-    begun = await ledger.begin("order", "7")
-    await ledger.cancel("other", "7")
+    await ledger.write("order", Record("cancel", "7"))
+    begun = await ledger.write("order", Record("begin", "7"))
+    await ledger.write("other", Record("cancel", "7"))
     assert await current(ledger, begun) == [True]
-    await ledger.cancel("order", "7")
+    await ledger.write("order", Record("cancel", "7"))
     await commit(ledger, begun)
     assert await current(ledger, begun) == [False]
     assert await current(ledger, await publish(ledger)) == [True]
@@ -71,7 +75,7 @@ async def test_a_cancel_withdraws_what_has_begun_and_nothing_later(new_ledger):
 
 async def test_concurrent_calls_keep_their_order_and_never_share_a_version(new_ledger):
     async def begin_many(ledger, keys):
-        return await asyncio.gather(*(ledger.begin("order", key) for key in keys * 200))
+        return await asyncio.gather(*(ledger.write("order", Record("begin", key)) for key in keys * 200))
 
     keys = ["a", "é'%s :b? @now", "c"]
     forwards, backwards = await asyncio.gather(
@@ -86,21 +90,30 @@ async def test_a_record_expires_and_its_versions_are_not_used_again(new_ledger, 
     ledger = new_ledger()
     old = await publish(ledger)
     if target.name == "redis":
-        server = ledger._records._server
+        server = ledger._store._server
         key = f"{server.prefix}key:order 7"
         assert HORIZON_MS - 60_000 < await server.call("PTTL", key) <= HORIZON_MS
         await server.call("PEXPIRE", key, 0)
     else:
-        database = ledger._records._db
+        database = ledger._store._db
         age = f"UPDATE {database.keys} SET expires_ms = expires_ms - {HORIZON_MS + 1}"
         await database.run([Statement(age)], "write")
     await publish(ledger, "another")
-    with pytest.raises(KeyUnverifiable):
-        await current(ledger, old)
+    assert await ledger.held_until("order", "7", old) is None
 
     await asyncio.sleep(0.01)
-    new = await ledger.begin("order", "7")
-    with pytest.raises(KeyUnverifiable):
-        await current(ledger, old)
+    new = await ledger.write("order", Record("begin", "7"))
+    assert await ledger.held_until("order", "7", old) is None
     await commit(ledger, new)
     assert await current(ledger, old, new) == [False, True]
+
+
+async def test_a_ticks_state_lasts_only_a_day_past_its_time(new_ledger, target):
+    ledger, tick = new_ledger(), f"{datetime.now(UTC) + timedelta(days=2):%Y-%m-%dT%H:%M:%SZ}"
+    await ledger.write("every.a.job", Record("begin", tick))
+    if target.name == "redis":
+        server = ledger._store._server
+        life_ms = await server.call("PTTL", f"{server.prefix}key:every.a.job {tick}")
+    else:
+        [(life_ms,)] = await ledger._store._db.read(f"SELECT expires_ms - @now FROM {ledger._store._db.keys}")
+    assert 3 * DAY_MS - 60_000 < life_ms < 3 * DAY_MS + 60_000

@@ -18,7 +18,7 @@ from mqdelay._model.errors import Unsupported
 from mqdelay._model.limits import MAX_DELAY_MS
 from mqdelay._runtime.batching import SharedCall
 from mqdelay._runtime.tasks import cancel_and_wait, spawn
-from mqdelay.backends.ledger_keys import CheckOnlyKeys, LedgerKeys
+from mqdelay.backends.ledger.keys import CheckOnlyKeys, LedgerKeys
 from mqdelay.backends.rabbitmq.admin.admin import RabbitAdmin
 from mqdelay.backends.rabbitmq.admin.groups import reclaim_retries
 from mqdelay.backends.rabbitmq.admin.setup import RabbitSetup
@@ -29,6 +29,7 @@ from mqdelay.backends.rabbitmq.inspection import counts
 from mqdelay.backends.rabbitmq.inspection.management import ADD_MANAGEMENT_OPTION, NoManagement
 from mqdelay.backends.rabbitmq.inspection.probe import Probe
 from mqdelay.backends.rabbitmq.keys.ledger import StreamLedger
+from mqdelay.backends.rabbitmq.keys.log import Links
 from mqdelay.backends.rabbitmq.own_exchange import OwnExchange
 from mqdelay.backends.rabbitmq.topology import wire
 from mqdelay.backends.rabbitmq.topology.resources import (
@@ -55,8 +56,7 @@ class RabbitBackend:
         keys_refusal = NO_STREAMS if broker.is_amazon_mq and needs_streams else None
         self._streams = StreamLedger(
             broker.router.topology,
-            broker.inbound,
-            broker.publisher,
+            Links(broker.inbound, broker.outbound, broker.publisher),
             broker.clock,
             may_create=not keys_refusal,
             list_topics=self._topics_with_keys,
@@ -156,6 +156,8 @@ class RabbitBackend:
         )
         await reader.start()
         self.broker.sweeper.watch(reader, inbox)
+        if self.ledger is self._streams:
+            self._streams.follow(inbox.topic)
         self._risk_report = self._risk_report or spawn(
             report_risks(self.broker.management, self.broker.router), "risks"
         )
@@ -167,10 +169,10 @@ class RabbitBackend:
     async def close(self) -> None:
         await cancel_and_wait(self._risk_report)
         await self.broker.sweeper.close()
+        await self._schedule.close()
         await self.broker.publisher.close()
         if self._own_exchange:
             await self._own_exchange.close()
-        await self.ledger.close()
         await self.broker.close()
 
     async def _has_topic(self, topic: str) -> bool:
@@ -185,7 +187,10 @@ class RabbitBackend:
             raise Unsupported(
                 f"AMQP cannot list topics, and {reason}. Name the topic, or {ADD_MANAGEMENT_OPTION}"
             ) from None
-        return counts.suffixes(self.broker.router.topology, "keys", queues)
+        topology = self.broker.router.topology
+        return sorted(
+            {*counts.suffixes(topology, "keys", queues), *counts.suffixes(topology, "ticks", queues)}
+        )
 
     async def _has_agreed_on_keys(self) -> bool:
         async with Probe(self.broker.inbound) as probe:

@@ -5,7 +5,7 @@ from mqdelay._contract.backend import Backend, Settings
 from mqdelay._contract.ledger import Ledger
 from mqdelay._runtime.reconnecting import reconnecting
 from mqdelay.backends.leases.backend import StoreBackend
-from mqdelay.backends.leases.ledger import StoreLedger
+from mqdelay.backends.ledger.stores import StoreLedger
 from mqdelay.backends.redis.key_records import RedisKeyRecords
 from mqdelay.backends.redis.server import Server
 from mqdelay.backends.redis.store import RedisStore
@@ -19,4 +19,4 @@ def open_backend(address: Address, settings: Settings) -> Backend:
 
 def open_ledger(address: Address, settings: Settings) -> Ledger:
     records = RedisKeyRecords(Server(address, settings))
-    return StoreLedger(reconnecting(records, settings.timeout), settings.timeout)
+    return StoreLedger(reconnecting(records, settings.timeout), settings)

@@ -1,31 +1,43 @@
-"""A broker's key records, in keys that expire."""
+"""A broker's key states, in keys that expire."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from pydantic_core import from_json, to_json
 
-from mqdelay._contract.ledger import HORIZON_MS, NEVER
-from mqdelay.backends.leases.ledger import KeyRecord, Step
+from mqdelay._contract.ledger import HORIZON_MS
+from mqdelay.backends.ledger.stores import Stored, Swap
 from mqdelay.backends.redis.server import Script, Server
 
-_SCRIPT = Script("key_records")
-_PAGE = Script("key_page")
+_EXCHANGE, _ADD_PREFIX, _PAGE = Script("key_records"), Script("key_prefix"), Script("key_page")
 
 
 class RedisKeyRecords:
     def __init__(self, server: Server) -> None:
         self._server = server
-        self._shared_keys = [f"{server.prefix}meta", f"{server.prefix}bydue"]
+        self._meta, self._by_due, self._prefixes = (
+            server.prefix + name for name in ("meta", "bydue", "prefixes")
+        )
 
     async def identity(self) -> str:
         return await self._server.identity()
 
-    async def apply(self, steps: Sequence[Step]) -> Sequence[KeyRecord | None]:
-        prefix = self._server.prefix
-        keys = [f"{prefix}{kind}:{step.topic_key}" for step in steps for kind in ("key", "entry", "holds")]
-        arguments = [HORIZON_MS, NEVER, to_json([step._asdict() for step in steps])]
-        answers = await self._server.evaluate(_SCRIPT, [*self._shared_keys, *keys], arguments)
-        return [_to_record(answer) if answer else None for answer in from_json(answers)]
+    async def exchange(self, names: Sequence[str], swaps: Mapping[str, Swap], after: int) -> Stored:
+        keys = [f"{self._server.prefix}{kind}:{name}" for name in names for kind in ("key", "entry", "holds")]
+        items = [{"name": name, **swaps[name]._asdict()} if name in swaps else {} for name in names]
+        reply = await self._server.evaluate(
+            _EXCHANGE, [self._meta, self._by_due, self._prefixes, *keys], [after, to_json(items), HORIZON_MS]
+        )
+        answers, prefixes = map(list, from_json(reply))
+        by_name = dict(zip(names, answers, strict=True))
+        swapped = {name for name in swaps if by_name[name] is True}
+        return Stored(
+            {name: state for name, state in by_name.items() if name not in swapped},
+            swapped,
+            list(zip(map(int, prefixes[1::2]), prefixes[::2], strict=True)),
+        )
+
+    async def add_prefix(self, name: str) -> None:
+        await self._server.evaluate(_ADD_PREFIX, [self._meta, self._prefixes], [name, HORIZON_MS])
 
     async def soonest(
         self, topic: str, after: tuple[int, str], until_ms: int, limit: int
@@ -44,11 +56,5 @@ class RedisKeyRecords:
         await self._server.close()
 
     async def _page(self, start: str, end: str, limit: int) -> list[list[str]]:
-        places = await self._server.evaluate(_PAGE, self._shared_keys, [start, end, limit])
+        places = await self._server.evaluate(_PAGE, [self._meta, self._by_due], [start, end, limit])
         return [place.split(" ", 2) for place in from_json(places)]
-
-
-def _to_record(answer: str) -> KeyRecord:
-    *numbers, id = answer.split(" ", 6)
-    first, last, lowest, held_until_ms, version, due_ms = map(int, numbers)
-    return KeyRecord(first, last, lowest, held_until_ms, version, due_ms, id)

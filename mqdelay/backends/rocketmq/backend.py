@@ -12,7 +12,7 @@ from mqdelay._model.durations import to_ms
 from mqdelay._model.envelope import Envelope, Inbox
 from mqdelay._model.errors import ConfigurationError, Unsupported
 from mqdelay._runtime.lanes import for_each
-from mqdelay.backends.ledger_keys import LedgerKeys
+from mqdelay.backends.ledger.keys import LedgerKeys
 from mqdelay.backends.rocketmq.admin import RocketAdmin
 from mqdelay.backends.rocketmq.keeper import Keeper
 from mqdelay.backends.rocketmq.proxy import Proxy
@@ -86,10 +86,10 @@ class RocketBackend:
         try:
             await asyncio.gather(*(subscription.close() for subscription in self._subscriptions))
         finally:
+            if self._keys:
+                await self._keys.close()
             await self._publisher.close()
             await self._proxy.close()
-            if self._ledger:
-                await self._ledger.close()
 
     async def _set_up(self, inboxes: Sequence[Inbox], topics: Sequence[str]) -> None:
         if self._ledger:

@@ -24,14 +24,15 @@ class Database(ABC):
     serial_type: ClassVar[str]
     bytes_type: ClassVar[str]
     skip_locked: ClassVar[str]
+    join_texts: ClassVar[str]
     table_options: ClassVar[str] = ""
 
     def __init__(self, address: Address, settings: Settings) -> None:
         self.address = address
         self.namespace = settings.namespace
         self.timeout = settings.timeout
-        self.messages, self.inboxes, self.keys, self.entries, self.holds, self.schema = (
-            self.table(name) for name in ("messages", "inboxes", "keys", "entries", "holds", "schema")
+        self.messages, self.inboxes, self.keys, self.prefixes, self.schema = (
+            self.table(name) for name in ("messages", "inboxes", "keys", "prefixes", "schema")
         )
         self._make_pools()
 

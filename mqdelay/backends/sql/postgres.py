@@ -15,8 +15,8 @@ from mqdelay._contract.ledger import Ledger
 from mqdelay._runtime.deadlines import deadline
 from mqdelay._runtime.reconnecting import reconnecting
 from mqdelay.backends.leases.backend import StoreBackend
-from mqdelay.backends.leases.ledger import StoreLedger
 from mqdelay.backends.leases.store import NOTICE_MS, Notify
+from mqdelay.backends.ledger.stores import StoreLedger
 from mqdelay.backends.sql import statements, tables
 from mqdelay.backends.sql.database import Database, Statement
 from mqdelay.backends.sql.key_records import SqlKeyRecords
@@ -39,13 +39,14 @@ def open_backend(address: Address, settings: Settings) -> Backend:
 
 def open_ledger(address: Address, settings: Settings) -> Ledger:
     records = SqlKeyRecords(Postgres(address, settings, is_ledger=True))
-    return StoreLedger(reconnecting(records, settings.timeout), settings.timeout)
+    return StoreLedger(reconnecting(records, settings.timeout), settings)
 
 
 class Postgres(Database):
     serial_type = "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY"
     bytes_type = "BYTEA"
     skip_locked = "FOR UPDATE SKIP LOCKED"
+    join_texts = "string_agg"
     # By default, the more messages wait, the more handled ones pile up before a vacuum.
     table_options = "WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 20000)"
 
@@ -73,7 +74,7 @@ class Postgres(Database):
         if self._is_ledger:
             advice += (
                 ". Give it the broker's URL, with that user in ?keys=. Then let this user "
-                f"select, insert, update and delete in {self.keys}, {self.entries} and {self.holds}"
+                f"select, insert, update and delete in {self.keys} and {self.prefixes}"
             )
         if not self._home.is_chosen:
             advice += (

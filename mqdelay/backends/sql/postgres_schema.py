@@ -11,7 +11,7 @@ from collections import defaultdict
 from mqdelay._contract.address import Address
 from mqdelay._model.errors import ConfigurationError
 from mqdelay.backends.sql.statements import Connection, Statement
-from mqdelay.backends.sql.tables import FORMAT_VERSION, INDEXES, TABLES, Found
+from mqdelay.backends.sql.tables import FORMAT_VERSION, FORMER_TABLES, NAMES, TABLES, Found
 
 _DEFAULT = "mqdelay"
 _LONGEST_NAME_BYTES = 63
@@ -34,7 +34,7 @@ class Schema:
         return f'{_quote(schema or self.name)}."{self._namespace}_{name}"'
 
     async def find_tables(self, connection: Connection) -> Found:
-        names = [f"{self._namespace}_{name}" for name in (*TABLES, *INDEXES)]
+        names = [f"{self._namespace}_{name}" for name in NAMES]
         objects, schemas = await connection.run(
             [
                 Statement(
@@ -78,7 +78,7 @@ class Schema:
             await self._check_movable(connection, found, home)
             placing += (
                 Statement(f"ALTER TABLE {self.table(name, home)} SET SCHEMA {_quote(self.name)}")
-                for name in TABLES
+                for name in (*TABLES, *FORMER_TABLES)
                 if name in found.present
             )
             del present[home]

@@ -12,14 +12,14 @@ from mqdelay._contract.ledger import Ledger
 from mqdelay._model.errors import ConfigurationError
 from mqdelay._runtime.reconnecting import reconnecting
 from mqdelay.backends.leases.backend import StoreBackend
-from mqdelay.backends.leases.ledger import StoreLedger
 from mqdelay.backends.leases.store import Notify
+from mqdelay.backends.ledger.stores import StoreLedger
 from mqdelay.backends.sql import statements
 from mqdelay.backends.sql.database import Database, Statement
 from mqdelay.backends.sql.key_records import SqlKeyRecords
 from mqdelay.backends.sql.sqlite_connection import Connection
 from mqdelay.backends.sql.store import SqlStore
-from mqdelay.backends.sql.tables import INDEXES, TABLES, Found, prepare
+from mqdelay.backends.sql.tables import NAMES, Found, prepare
 
 _OLDEST_VERSION = (3, 35)
 
@@ -30,7 +30,7 @@ def open_backend(address: Address, settings: Settings) -> Backend:
 
 def open_ledger(address: Address, settings: Settings) -> Ledger:
     records = SqlKeyRecords(SQLite(address, settings))
-    return StoreLedger(reconnecting(records, settings.timeout), settings.timeout)
+    return StoreLedger(reconnecting(records, settings.timeout), settings)
 
 
 class SQLite(Database):
@@ -40,6 +40,7 @@ class SQLite(Database):
     serial_type = "INTEGER PRIMARY KEY AUTOINCREMENT"
     bytes_type = "BLOB"
     skip_locked = ""
+    join_texts = "group_concat"
 
     def __init__(self, address: Address, settings: Settings) -> None:
         super().__init__(address, settings)
@@ -60,7 +61,7 @@ class SQLite(Database):
 
     async def prepare(self, connection: statements.Connection) -> None:
         [rows] = await connection.run([Statement("SELECT lower(name) FROM sqlite_master")], "read")
-        present = {name for name in (*TABLES, *INDEXES) if (f"{self.namespace}_{name}".lower(),) in rows}
+        present = {name for name in NAMES if (f"{self.namespace}_{name}".lower(),) in rows}
         await prepare(self, connection, Found(present, self.schema, []))
 
     def check_exists(self) -> None:

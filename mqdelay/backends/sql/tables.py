@@ -32,32 +32,23 @@ TABLES = {
     )""",
     "keys": """(
         topic_key TEXT PRIMARY KEY,
-        first_version BIGINT NOT NULL,
-        last_version BIGINT NOT NULL,
-        lowest_current BIGINT NOT NULL,
-        expires_ms BIGINT NOT NULL
+        expires_ms BIGINT NOT NULL,
+        topic TEXT NOT NULL DEFAULT '',
+        due_ms BIGINT NOT NULL DEFAULT 0,
+        state TEXT NOT NULL DEFAULT ''
     )""",
-    "entries": """(
-        topic_key TEXT PRIMARY KEY,
-        topic TEXT NOT NULL,
-        version BIGINT NOT NULL,
-        due_ms BIGINT NOT NULL,
-        message_id TEXT NOT NULL
-    )""",
-    "holds": """(
-        version BIGINT NOT NULL,
-        topic_key TEXT NOT NULL,
-        until_ms BIGINT NOT NULL,
-        PRIMARY KEY (version, topic_key)
-    )""",
+    "prefixes": "(version BIGINT NOT NULL, topic_key TEXT NOT NULL, PRIMARY KEY (version, topic_key))",
     "schema": "(namespace TEXT PRIMARY KEY, version INTEGER NOT NULL, identity TEXT NOT NULL)",
 }
 INDEXES = {
     "bytime": "{db.messages} (topic, group_name, dead, wake_ms, id)",
     "bykey": "{db.messages} (topic_key) WHERE topic_key IS NOT NULL",
     "byexpiry": "{db.keys} (expires_ms)",
-    "bydue": "{db.entries} (topic, due_ms, topic_key)",
+    "bydue": "{db.keys} (topic, due_ms, topic_key)",
 }
+FORMER_TABLES = ("entries", "holds")
+"""Format 1 had these beside `keys`, except in release 0.1.0."""
+NAMES = (*TABLES, *INDEXES, *FORMER_TABLES)
 
 _log = logging.getLogger("mqdelay")
 
@@ -67,16 +58,52 @@ class Found:
     """What a database's catalog shows of a namespace."""
 
     present: set[str]
-    """Names from `TABLES` and `INDEXES`."""
+    """Some of `NAMES`."""
     marker: str
     """Where the `schema` table is now, if it is present."""
     placing: list[Statement]
     """Makes a place for the tables, and moves those that are elsewhere into it."""
 
 
-def upgrade_from_1(db: Database) -> list[Statement]:
-    """These run once, when every table is in place."""
-    return [Statement(f"UPDATE {db.schema} SET version = 2")]
+def upgrade_from_1(db: Database, present: set[str]) -> list[Statement]:
+    """Each key's rows become one state. Tables are altered, not replaced, so that they keep their grants."""
+    entries, holds = map(db.table, FORMER_TABLES)
+    own_key = f"topic_key = {db.keys}.topic_key"
+    texts = [
+        f"ALTER TABLE {db.keys} ADD COLUMN topic TEXT NOT NULL DEFAULT ''",
+        f"ALTER TABLE {db.keys} ADD COLUMN due_ms BIGINT NOT NULL DEFAULT 0",
+        f"ALTER TABLE {db.keys} ADD COLUMN state TEXT NOT NULL DEFAULT ''",
+    ]
+    # A colon in a statement's text would be taken for the name of a value.
+    record, values = (
+        ":mark || first_version || ' ' || last_version || ' ' || lowest_current || ' 0 '",
+        {"mark": "1:"},
+    )
+    fill = f"UPDATE {db.keys} SET state = {record} || '0 0   '"
+    statements = [*map(Statement, texts), Statement(fill, values)]
+    texts = []
+    if present.issuperset(FORMER_TABLES):
+        held = f"SELECT {db.join_texts}(version || :colon || until_ms, ',') FROM {holds} WHERE {own_key}"
+        fill = f"""UPDATE {db.keys} SET topic = e.topic, due_ms = e.due_ms, state = {record}
+            || e.version || ' ' || e.due_ms || ' ' || coalesce(({held}), '') || '  ' || e.message_id
+            FROM {entries} AS e WHERE e.{own_key}"""
+        statements += [
+            Statement(f'CREATE INDEX "{db.namespace}_upgrading" ON {holds} (topic_key)'),
+            Statement(fill, {**values, "colon": ":"}),
+        ]
+        texts += [
+            f"DROP INDEX {db.table('upgrading')}",
+            f"DROP TABLE {entries}",
+            f"DELETE FROM {holds}",
+            f"ALTER TABLE {holds} DROP COLUMN until_ms",
+            f"DROP TABLE {db.prefixes}",
+            f'ALTER TABLE {holds} RENAME TO "{db.namespace}_prefixes"',
+        ]
+    texts += (
+        f"ALTER TABLE {db.keys} DROP COLUMN {name}"
+        for name in ("first_version", "last_version", "lowest_current")
+    )
+    return [*statements, *map(Statement, texts), _create(db, "bydue")]
 
 
 async def prepare(db: Database, connection: Connection, found: Found) -> None:
@@ -85,6 +112,9 @@ async def prepare(db: Database, connection: Connection, found: Found) -> None:
     missing = [name for name in (*TABLES, *INDEXES) if name not in found.present]
     if version == FORMAT_VERSION and not missing and not found.placing:
         return
+    has_old_keys = version == 1 and "keys" in found.present
+    if has_old_keys and "bydue" in missing:
+        missing.remove("bydue")
     statements = [*db.lock([""]), *found.placing, *(_create(db, name) for name in missing)]
     if version is None:
         stamp = (db.namespace, FORMAT_VERSION, secrets.token_hex(8))
@@ -96,7 +126,8 @@ async def prepare(db: Database, connection: Connection, found: Found) -> None:
     elif version == 1:
         # If another process has just upgraded, this breaks the primary key, and the caller looks again.
         statements.append(Statement(f"INSERT INTO {db.schema} SELECT * FROM {db.schema} WHERE version > 1"))
-        statements += upgrade_from_1(db)
+        statements += upgrade_from_1(db, found.present) if has_old_keys else []
+        statements.append(Statement(f"UPDATE {db.schema} SET version = 2"))
     try:
         await connection.run(statements, "durable")
     except ConfigurationError as error:

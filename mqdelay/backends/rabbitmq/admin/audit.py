@@ -9,7 +9,14 @@ from mqdelay.backends.rabbitmq.inspection.counts import inboxes_among, is_down, 
 from mqdelay.backends.rabbitmq.inspection.management import Management
 from mqdelay.backends.rabbitmq.topology.forwarder import Forwarder
 from mqdelay.backends.rabbitmq.topology.ladder import Ladder
-from mqdelay.backends.rabbitmq.topology.resources import Binding, Declaration, Exchange, Queue, ResourceSet
+from mqdelay.backends.rabbitmq.topology.resources import (
+    STREAM_KINDS,
+    Binding,
+    Declaration,
+    Exchange,
+    Queue,
+    ResourceSet,
+)
 from mqdelay.backends.rabbitmq.topology.routing import Router
 
 _QUEUE_COLUMNS = ("arguments", "message_bytes", "messages_dlx")
@@ -56,7 +63,11 @@ class Listing:
             topology.core,
             *dict.fromkeys(begun),
             *map(topology.inbox, inboxes_among(topology, self.queues)),
-            *map(topology.key_stream, suffixes(topology, "keys", self.queues)),
+            *(
+                topology.key_stream(topic, kind)
+                for kind in STREAM_KINDS
+                for topic in suffixes(topology, kind, self.queues)
+            ),
             *(forwarder.resources(topology) for forwarder in forwarders if forwarder),
         ]
 

@@ -82,5 +82,5 @@ class RabbitSetup:
         if not self.takes_keys:  # Nor is a key store recorded, so ?keys= can be added later.
             return resource_sets
         if key_store == IDENTITY:
-            resource_sets += map(topology.key_stream, topics)
+            resource_sets += (stream for topic in topics for stream in topology.key_streams(topic))
         return [*resource_sets, topology.key_store(key_store)] if topics else resource_sets

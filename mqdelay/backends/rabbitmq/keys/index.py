@@ -1,83 +1,213 @@
-"""What a stretch of a key stream says about each version."""
+"""What a reader has learnt from a key stream.
+
+A version's number is the place of its `begin` in the stream. The index is a nameless SQLite database, which
+spills to a temporary file rather than grow in memory.
+"""
 
 import sqlite3
-from collections.abc import Sequence
+import zlib
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any, NamedTuple, TypeAlias
 
-from mqdelay._contract.ledger import NEVER
-from mqdelay.backends.rabbitmq.keys.records import (
-    BEGIN,
-    CANCEL,
-    COMMIT,
-    DETAILS,
-    MAX_RECORDS_PER_MESSAGE,
-    OFFER,
-    POSTPONE,
-    Record,
-)
+from mqdelay._contract.ledger import MAX_KEYED_DELAY_MS, Entry, Record
+from mqdelay._model.clock import Clock
+from mqdelay._model.limits import DAY_MS
+from mqdelay.backends.ledger.rules import UNKNOWN, Prefixes, State, after_cut, apply, began_ms
+from mqdelay.backends.rabbitmq.keys.records import MAX_RECORDS_PER_MESSAGE, decode
+
+Part: TypeAlias = tuple[str, list[Any]]
+"""Some of a snapshot: a table's name, and rows for it."""
 
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
     PRAGMA cache_size = -32000;
-    CREATE TABLE places (version TEXT PRIMARY KEY, place INTEGER) WITHOUT ROWID;
-    CREATE TABLE floors (key TEXT PRIMARY KEY, place INTEGER, raised_at INTEGER) WITHOUT ROWID;
-    CREATE TABLE holds (version TEXT PRIMARY KEY, until_ms INTEGER, offered INTEGER) WITHOUT ROWID;
+    CREATE TABLE states (key TEXT PRIMARY KEY, due_ms INTEGER, state TEXT) WITHOUT ROWID;
+    CREATE INDEX by_due ON states (due_ms, key) WHERE due_ms > 0;
+    CREATE TABLE others (
+        version TEXT PRIMARY KEY, key TEXT, number INTEGER, is_open INTEGER, due_ms INTEGER
+    ) WITHOUT ROWID;
+    CREATE INDEX others_by_due ON others (is_open, due_ms);
 """
-# A record that was sent twice keeps its first place.
-_TAKE_PLACE = "INSERT OR IGNORE INTO places VALUES (?, ?)"
-_RAISE_FLOOR = """
-    INSERT INTO floors SELECT ?, place, ? FROM places WHERE version = ?
-    ON CONFLICT (key) DO UPDATE SET place = excluded.place, raised_at = excluded.raised_at
-    WHERE excluded.place > place
-"""
-_HOLD = """
-    INSERT INTO holds VALUES (?, ?, ?) ON CONFLICT (version) DO UPDATE
-    SET until_ms = max(until_ms, excluded.until_ms), offered = max(offered, excluded.offered)
-"""
-_HELD_UNTIL = f"""
-    SELECT CASE WHEN places.place < floors.place OR (offered AND places.place < raised_at) THEN {NEVER}
-        ELSE coalesce(until_ms, 0) END
-    FROM places LEFT JOIN floors ON key = ? LEFT JOIN holds USING (version) WHERE version = ?
-"""
+_PUT = {
+    "states": "INSERT OR REPLACE INTO states VALUES (?, ?, ?)",
+    "others": "INSERT OR REPLACE INTO others VALUES (?, ?, ?, ?, ?)",
+}
+_ROWS_AT_ONCE = 1000
+_SPARE_ROWS = 500
+"""How many a snapshot keeps of each kind that is not waiting, so that few checks need the records."""
+_WRITERS_IN_MEMORY, _WRITERS_IN_SNAPSHOT = 50_000, 1000
+
+
+class _Other(NamedTuple):
+    """A version that is not its key's latest message, which the key's state describes."""
+
+    key: str
+    number: int
+    is_open: bool
+    """Its publish may still be under way. Then `due_ms` is when we stop expecting it to end."""
+    due_ms: int
 
 
 class KeyIndex:
-    """A version has the place where it began. A commit withdraws the key's versions before that place.
-
-    A cancel is a version that begins and commits at once, and has no message. A version that is offered
-    gives way to any commit after its place, even that of a version that began before it.
-
-    The index is a nameless SQLite database, which spills to a temporary file rather than grow in memory.
-    """
-
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock) -> None:
+        self.offset = -1
+        """Of the last message that was read."""
+        self.checksum = 0
+        """Of that message, by which a stream that was made anew is told from the old one."""
+        self.forgotten_ms = 0
+        """The latest due time among the messages that a snapshot left out."""
+        self.writers: OrderedDict[str, int] = OrderedDict()
+        """The count in each writer's latest message. One that is sent twice must not be applied twice."""
+        self.is_frozen = False
+        """Keeps changes out of the database, while it is being exported."""
+        self._clock = clock
+        self._prefixes = Prefixes()
         self._db = sqlite3.connect("")
         self._db.executescript(_SCHEMA)
-        self._places: list[tuple[str, int]] = []
-        self._commits: list[tuple[str, int, str]] = []
+        self._states: dict[str, State] = {}
+        self._others: dict[str, _Other | None] = {}
 
-    def add(self, offset: int, records: Sequence[Record]) -> None:
-        for place, (kind, key, version) in enumerate(records, offset * MAX_RECORDS_PER_MESSAGE):
-            if kind in (BEGIN, CANCEL):
-                self._places.append((version, place))
-            if kind in (COMMIT, CANCEL):
-                self._commits.append((key, place, version))
-            elif kind in (POSTPONE, OFFER) and (details := DETAILS[kind].fullmatch(version)):
-                until_ms = min(int(details[2]), NEVER) if kind == POSTPONE else 0
-                self._db.execute(_HOLD, (details[1], until_ms, kind == OFFER))
-        if len(self._places) + len(self._commits) >= MAX_RECORDS_PER_MESSAGE:
+    def add(self, offset: int, id: str, body: bytes) -> int:
+        """Apply a message, and return how many records it had."""
+        self.offset, self.checksum, count = offset, checksum(id, body), 0
+        writer, _, sequence = id.partition(":")
+        if not (sequence.isdecimal() and len(sequence) < 19):  # An earlier release's id is no writer's.
+            writer, sequence = f"{id[-8:]}{self.checksum:x}", "1"
+        if int(sequence) > self.writers.get(writer, 0):
+            self.writers[writer] = int(sequence)
+            self.writers.move_to_end(writer)
+            if len(self.writers) > _WRITERS_IN_MEMORY:
+                self.writers.popitem(last=False)
+            for index, record in decode(body):
+                self._apply(record, offset * MAX_RECORDS_PER_MESSAGE + index + 1)
+                count += 1
+        if len(self._states) >= _ROWS_AT_ONCE and not self.is_frozen:
             self._flush()
+        return count
+
+    def state(self, key: str) -> State:
+        return after_cut(self._stored_state(key), self._prefixes.cut(key))
 
     def held_until(self, key: str, version: str) -> int | None:
-        """See `Ledger.held_until`. None if the version did not begin in this stretch."""
+        state = self.state(key)
+        # A cancel by prefix blanks the description, so the number comes from before it.
+        number = self._number(self._stored_state(key), key, version)
+        return None if number is None else state.held_until(number)
+
+    def page(self, after: tuple[int, str], until_ms: int, limit: int) -> list[Entry]:
+        """Those with no id do not count. Not while it is frozen."""
         self._flush()
-        row = self._db.execute(_HELD_UNTIL, (key, version)).fetchone()
-        return None if row is None else int(row[0])
+        query = """SELECT key, due_ms, state FROM states
+            WHERE due_ms > 0 AND (due_ms, key) > (?, ?) AND due_ms <= ? ORDER BY due_ms, key LIMIT ?"""
+        rows = self._db.execute(query, (*after, until_ms, limit))
+        states = (
+            (key, due_ms, after_cut(State.decode(text), self._prefixes.cut(key)))
+            for key, due_ms, text in rows
+        )
+        return [Entry(key, state.version, state.id, due_ms) for key, due_ms, state in states]
+
+    def export(self) -> Iterator[Part]:
+        """A snapshot of this moment. Freeze the index until the last part has been taken."""
+        self._flush()
+        now_ms = self._clock.now_ms()
+        writers = list(islice(reversed(self.writers.items()), _WRITERS_IN_SNAPSHOT))[::-1]
+        prefixes = list(self._prefixes.numbers.items())
+        past = "SELECT * FROM states WHERE due_ms > 0 AND due_ms <= ? ORDER BY due_ms DESC LIMIT ?"
+        recent = self._db.execute(past, (now_ms, _SPARE_ROWS + 1)).fetchall()
+        forgotten_ms = max(self.forgotten_ms, recent.pop()[1] if len(recent) > _SPARE_ROWS else 0)
+        yield "position", [self.offset, self.checksum, forgotten_ms]
+        yield from _parts("writers", iter(writers))
+        yield from _parts("prefixes", iter(prefixes))
+        others = [
+            ("is_open = 1 AND due_ms > ? LIMIT ?", -1),
+            ("is_open = 0 AND due_ms > ? ORDER BY due_ms LIMIT ?", _SPARE_ROWS),
+            ("is_open = 0 AND due_ms <= ? ORDER BY due_ms DESC LIMIT ?", _SPARE_ROWS),
+        ]
+        states: list[Iterator[Any]] = [iter(recent)]
+        for choice, limit in others:
+            chosen = f"FROM others WHERE {choice}"
+            yield from _parts("others", self._db.execute(f"SELECT * {chosen}", (now_ms, limit)))
+            of_chosen = f"SELECT * FROM states WHERE key IN (SELECT key {chosen})"
+            states.append(self._db.execute(of_chosen, (now_ms, limit)))
+        waiting = self._db.execute("SELECT * FROM states WHERE due_ms > 0 AND due_ms > ?", [now_ms])
+        yield from _parts("states", chain(*states, waiting))
+
+    def load(self, part: Part) -> None:
+        table, rows = part
+        if table == "position":
+            self.offset, self.checksum, self.forgotten_ms = map(int, rows)
+        elif table == "writers":
+            self.writers.update(rows)
+        elif table == "prefixes":
+            for prefix, number in rows:
+                self._prefixes.add(prefix, number)
+        else:
+            self._db.executemany(_PUT[table], rows)
 
     def close(self) -> None:
         self._db.close()
 
+    def _apply(self, record: Record, place: int) -> None:
+        kind, key, version = record[:3]
+        if kind == "cancel-prefix":
+            self._prefixes.add(key, place)
+            return
+        old = self._stored_state(key)
+        number = None if kind == "cancel" or not old.last else self._number(old, key, version)
+        if kind == "begin":
+            if number is not None:
+                return
+            number = place
+            self._others[version] = _Other(key, number, True, self._clock.now_ms() + DAY_MS)
+        elif number is None and (kind != "cancel" or not old.last):
+            return
+        self._states[key] = new = apply(old, record, number or 0, self._prefixes.cut(key))
+        if old.version and old.version != new.version:
+            self._others[old.version] = _Other(key, old.number, False, old.due_ms)
+        if number and version == new.version:
+            self._others[version] = None
+        elif number and kind in ("commit", "offer"):
+            self._others[version] = _Other(key, number, False, record.due_ms)
+
+    def _stored_state(self, key: str) -> State:
+        if (state := self._states.get(key)) is not None:
+            return state
+        row = self._db.execute("SELECT state FROM states WHERE key = ?", [key]).fetchone()
+        return State.decode(row[0]) if row else UNKNOWN
+
+    def _number(self, state: State, key: str, version: str) -> int | None:
+        if version and version == state.version:
+            return state.number
+        if version in self._others:
+            other = self._others[version]
+        else:
+            other = self._db.execute("SELECT key, number FROM others WHERE version = ?", [version]).fetchone()
+        return other[1] if other and other[0] == key else None
+
     def _flush(self) -> None:
-        if self._places or self._commits:
-            self._db.executemany(_TAKE_PLACE, self._places)
-            self._db.executemany(_RAISE_FLOOR, self._commits)
-            self._places, self._commits = [], []
+        states = [(key, _waits_until(state), state.encode()) for key, state in self._states.items()]
+        self._db.executemany(_PUT["states"], states)
+        others = self._others.items()
+        self._db.executemany(_PUT["others"], [(version, *other) for version, other in others if other])
+        gone = [(version,) for version, other in others if not other]
+        self._db.executemany("DELETE FROM others WHERE version = ?", gone)
+        self._states, self._others = {}, {}
+
+
+def checksum(id: str, body: bytes) -> int:
+    return zlib.crc32(body, zlib.crc32(id.encode()))
+
+
+def _waits_until(state: State) -> int:
+    if state.version and not state.id:  # Its due time is unknown, so it may wait for the longest delay.
+        with suppress(ValueError):
+            return began_ms(state.version) + MAX_KEYED_DELAY_MS
+    return state.due_ms
+
+
+def _parts(table: str, rows: Iterator[Any]) -> Iterator[Part]:
+    while some := list(islice(rows, _ROWS_AT_ONCE)):
+        yield table, some

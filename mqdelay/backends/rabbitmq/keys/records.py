@@ -1,37 +1,52 @@
-"""The records in a key stream. Each is three strings: a kind, a key, and a version with any details.
-
-Workers of the first release skip a kind that they do not know, but a whole message if a record has another
-shape. So details follow the version, after spaces.
-"""
+"""Records as a key stream holds them. Each is a kind, a key, and a version with any details."""
 
 import re
+from collections.abc import Iterator
 from typing import TypeAlias
 
-Record: TypeAlias = tuple[str, str, str]
+from pydantic_core import SchemaValidator, core_schema
+
+from mqdelay._contract.ledger import Record
+
+Written: TypeAlias = tuple[str, str, str]
 
 MAX_RECORDS_PER_MESSAGE = 1000
-
-BEGIN, COMMIT, CANCEL, MARK = "begin", "commit", "cancel", "mark"
-DESCRIBE = "describe"
-"""'<version> <due> <id>', in the same message as the version's commit."""
-OFFER = "offer"
-"""'<version> <due> <now> <id>', in place of a commit."""
-POSTPONE = "postpone"
-"""'<version> <due>', for workers."""
-MOVE = "move"
-"""'<version> <due>', for look-ups, once the postponement is known to have come in time."""
+MARK: Written = ("mark", "", "")
+"""It changes no key. A client that reads its own mark has read all that was confirmed before it."""
 
 _TIME = " ([0-9]{1,16})"
-DETAILS = {
-    kind: re.compile(f"([0-9a-f]+){pattern}", re.DOTALL)
-    for kind, pattern in {
-        DESCRIBE: f"{_TIME} (.+)",
-        OFFER: f"{_TIME}{_TIME} (.+)",
-        POSTPONE: _TIME,
-        MOVE: _TIME,
-    }.items()
-}
+_DESCRIBED = re.compile(f"([0-9a-f]+){_TIME} (.+)", re.DOTALL)
+_OFFERED = re.compile(f"([0-9a-f]+){_TIME}{_TIME} (.+)", re.DOTALL)
+_TIMED = re.compile(f"([0-9a-f]+){_TIME}")
+_MESSAGE = SchemaValidator(
+    core_schema.list_schema(
+        core_schema.tuple_schema([core_schema.str_schema()] * 3), max_length=MAX_RECORDS_PER_MESSAGE
+    )
+)
 
 
-def record(kind: str, key: str, version: str, *details: object) -> Record:
-    return kind, key, " ".join([version, *map(str, details)])
+def encode(record: Record) -> tuple[Written, ...]:
+    kind, key, version, id, due_ms, now_ms = record
+    if kind == "commit":
+        return (kind, key, version), ("describe", key, f"{version} {due_ms} {id}")
+    if kind == "offer":
+        return ((kind, key, f"{version} {due_ms} {now_ms} {id}"),)
+    return ((kind, key, f"{version} {due_ms}" if kind in ("postpone", "move") else version),)
+
+
+def decode(body: bytes) -> Iterator[tuple[int, Record]]:
+    """A message's records but for marks, each with its position. Raises pydantic's `ValidationError`."""
+    written = _MESSAGE.validate_json(body)
+    for index, (kind, key, text) in enumerate(written):
+        if kind in ("begin", "cancel", "cancel-prefix"):
+            yield index, Record(kind, key, text)
+        elif kind == "commit":  # Release 0.1.0 wrote it with no `describe`.
+            following = written[index + 1] if index + 1 < len(written) else MARK
+            if following[0] != "describe" and " " not in text:
+                yield index, Record(kind, key, text)
+        elif kind == "describe" and (found := _DESCRIBED.fullmatch(text)):
+            yield index, Record("commit", key, found[1], found[3], int(found[2]))
+        elif kind == "offer" and (found := _OFFERED.fullmatch(text)):
+            yield index, Record(kind, key, found[1], found[4], int(found[2]), int(found[3]))
+        elif kind in ("postpone", "move") and (found := _TIMED.fullmatch(text)):
+            yield index, Record(kind, key, found[1], "", int(found[2]))

@@ -5,11 +5,12 @@ RabbitMQ never lets a queue's arguments change, so changing one here needs a new
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from mqdelay._contract.ledger import HORIZON_MS
 from mqdelay._model.envelope import Inbox
 from mqdelay._model.limits import DAY_MS
+from mqdelay._model.periodic import JOB_PREFIX
 
 Arguments: TypeAlias = Mapping[str, str | int | None]
 
@@ -18,6 +19,16 @@ TO_TOPICS = "topics"
 
 # The default delivery limit of 4.x drops messages, and 3.10 reads "unlimited" (-1) as none at all.
 _QUORUM: Arguments = {"x-queue-type": "quorum", "x-delivery-limit": 2**31 - 1}
+
+StreamKind: TypeAlias = Literal["keys", "snapshots", "ticks"]
+"""A topic's key records, the snapshots of those, and the key records of a periodic job's ticks."""
+# A limit on size never takes a stream's newest messages, however long it has been idle.
+_RETENTION: Mapping[StreamKind, Arguments] = {
+    "keys": {"x-max-age": f"{HORIZON_MS // DAY_MS}D", "x-stream-max-segment-size-bytes": 20_000_000},
+    "snapshots": {"x-max-length-bytes": 200_000_000, "x-stream-max-segment-size-bytes": 20_000_000},
+    "ticks": {"x-max-length-bytes": 500_000, "x-stream-max-segment-size-bytes": 100_000},
+}
+STREAM_KINDS = tuple(_RETENTION)
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,17 +140,15 @@ class Topology:
         queue = self._holding_queue(self.name(f"unclaimed.{topic}"))
         return ResourceSet(queue.name, (queue, Binding(self.name("unclaimed"), queue, topic)))
 
-    def key_stream(self, topic: str) -> ResourceSet:
-        exchange = Exchange(self.name("keys"), "direct")
-        stream = Queue(
-            self.name(f"keys.{topic}"),
-            {
-                "x-queue-type": "stream",
-                "x-max-age": f"{HORIZON_MS // DAY_MS}D",
-                "x-stream-max-segment-size-bytes": 20_000_000,
-            },
-        )
+    def key_stream(self, topic: str, kind: StreamKind = "keys") -> ResourceSet:
+        exchange = Exchange(self.name(kind), "direct")
+        stream = Queue(self.name(f"{kind}.{topic}"), {"x-queue-type": "stream", **_RETENTION[kind]})
         return ResourceSet(stream.name, (exchange, stream, Binding(exchange.name, stream, topic)))
+
+    def key_streams(self, topic: str) -> list[ResourceSet]:
+        """All that a topic's keys may need."""
+        kinds = [kind for kind in STREAM_KINDS if kind != "ticks" or topic.startswith(JOB_PREFIX)]
+        return [self.key_stream(topic, kind) for kind in kinds]
 
     def key_store(self, identity: str) -> ResourceSet:
         """Records where the namespace keeps its keys: the broker refuses a second, different answer.

@@ -187,6 +187,8 @@ class Connection(Closable):
         self._silence_timeout = silence_timeout
         self.blocked: str | None = None
         """Why the broker has stopped reading what is published."""
+        self.blocked_at = 0.0
+        """When that began, by the monotonic clock."""
         self._aborted = False
         self._round_trip = timeout
 
@@ -236,6 +238,8 @@ class Connection(Closable):
             self.abort("the broker does not answer")
 
     def _on_blocked(self, _: object, frame: Any) -> None:
+        if not self.blocked:
+            self.blocked_at = time.monotonic()
         self.blocked = getattr(frame.method, "reason", None)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from functools import partial
@@ -78,6 +79,12 @@ class Connector:
                         return result
         except TimeoutError:
             raise Unavailable(f"{self.explain()} (gave up after {self.timeout:g}s)") from None
+
+    def blocked_seconds(self) -> float | None:
+        """For how long an alarm has kept the broker from reading what is published here, if one has."""
+        connection = self.connection
+        is_blocked = connection and connection.is_open and connection.blocked
+        return time.monotonic() - connection.blocked_at if connection and is_blocked else None
 
     def explain(self) -> str:
         if self.connection and self.connection.is_open and self.connection.blocked:

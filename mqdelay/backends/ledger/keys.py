@@ -1,13 +1,13 @@
-"""Keys for a broker that cannot take a message back: records kept beside it say which one still counts."""
+"""A client's calls on keys, as records in a ledger."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from mqdelay._contract.backend import Settings
 from mqdelay._contract.delivery import Delivery
 from mqdelay._contract.keys import Keys, KeyUnverifiable, Postponed
-from mqdelay._contract.ledger import HORIZON_MS, MAX_KEYED_DELAY_MS, NEVER, Entry, Ledger, Undescribed
+from mqdelay._contract.ledger import HORIZON_MS, MAX_KEYED_DELAY_MS, NEVER, Entry, Ledger, Record, Undescribed
 from mqdelay._contract.schedule import Place, Waiting
 from mqdelay._model.clock import to_datetime
 from mqdelay._model.envelope import Envelope
@@ -21,9 +21,13 @@ from mqdelay._model.errors import (
     Unsupported,
 )
 from mqdelay._model.limits import DAY_MS
+from mqdelay._model.periodic import tick_id
+from mqdelay._runtime.tasks import cancel_and_wait, spawn
 from mqdelay._runtime.turns import Turn, Turns
+from mqdelay.backends.ledger.rules import began_ms
 
 _PAGE_SIZE = 500
+_SECONDS_TO_FINISH = 2.0
 _PUBLISH_AGAIN = "publish it again under the same key, which replaces it"
 
 
@@ -63,6 +67,7 @@ class LedgerKeys:
         self._identity: str | None = None
         self._turnstile = asyncio.Lock()
         self._in_turnstile = 0
+        self._finishing: set[asyncio.Task[None]] = set()
 
     async def publish(self, envelope: Envelope) -> Waiting | None:
         topic, key = envelope.topic, envelope.key
@@ -78,15 +83,21 @@ class LedgerKeys:
                 identity = await self._agreed_identity()
                 if not envelope.replace and (first := await self._first_under(topic, key, turn)):
                     return _to_waiting(topic, first)
-                entry = Entry(key, await self._ledger.begin(topic, key), envelope.id, envelope.due_ms)
-                failure = OutcomeUnknown
-                envelope.key_version = f"{identity}/{entry.version}"
-                await self._publish(envelope, wait_ms)
-                stored = True
-                if not envelope.replace:
-                    return await self._offer(topic, entry)
-                await self._ledger.commit(topic, entry)
-                return None
+                version = await self._ledger.write(topic, Record("begin", key))
+                entry, failure = Entry(key, version, envelope.id, envelope.due_ms), OutcomeUnknown
+                envelope.key_version = f"{identity}/{version}"
+                sending = asyncio.ensure_future(self._publish(envelope, wait_ms))
+                try:
+                    await asyncio.shield(sending)
+                    stored = True
+                    return await self._conclude(envelope, entry)
+                except asyncio.CancelledError:
+                    # The message may be stored, and without its last record the one before it would run too.
+                    self._finishing.add(
+                        task := spawn(self._finish(sending, envelope, entry), "keyed publish")
+                    )
+                    task.add_done_callback(self._finishing.discard)
+                    raise
         except TimeoutError:
             raise failure(envelope.id, self._timed_out("no answer")) from None
         except PublishError:
@@ -99,20 +110,27 @@ class LedgerKeys:
     async def cancel(self, topic: str, key: str) -> None:
         async with self._deadline("the cancel was not confirmed"), self._turns.take((topic, key)):
             await self._agreed_identity()
-            await self._ledger.cancel(topic, key)
+            await self._ledger.write(topic, Record("cancel", key))
+
+    async def cancel_prefix(self, topic: str, prefix: str) -> None:
+        """Like `cancel`, for every key that starts with this text."""
+        async with self._deadline("the cancel was not confirmed"):
+            await self._agreed_identity()
+            await self._ledger.write(topic, Record("cancel-prefix", prefix))
 
     async def get(self, topic: str, key: str) -> Waiting | None:
         async with self._deadline("the key was not looked up"):
-            entry = await self._look_up(topic, key)
+            entry = await self._look_up(topic, key, to_act=False)
         return entry and _to_waiting(topic, entry)
 
     async def reschedule(self, topic: str, key: str, due_ms: int) -> Waiting | None:
         async with self._deadline("the new time was not confirmed"):
-            if not (entry := await self._look_up(topic, key)):
+            if not (entry := await self._look_up(topic, key, to_act=True)):
                 return None
             if due_ms != entry.due_ms:
-                check_postponement(entry.id, entry.due_ms, due_ms, self._ledger.began_ms(entry.version))
-                due_ms = await self._ledger.postpone(topic, key, entry.version, due_ms)
+                check_postponement(entry.id, entry.due_ms, due_ms, began_ms(entry.version))
+                await self._ledger.write(topic, Record("postpone", *entry._replace(due_ms=due_ms)))
+                due_ms = await self._ledger.held_until(topic, key, entry.version) or NEVER
                 if due_ms == NEVER:
                     raise Unavailable("the message was replaced while it was being postponed: try again")
                 # A worker may have made its check by now. So the entry stays due, and a second try says so.
@@ -121,7 +139,8 @@ class LedgerKeys:
                         f"message {entry.id!r} fell due while it was being postponed, "
                         "so each group runs it at either the old time or the new one"
                     )
-                await self._ledger.move(topic, entry := entry._replace(due_ms=due_ms))
+                entry = entry._replace(due_ms=due_ms)
+                await self._ledger.write(topic, Record("move", *entry))
             return _to_waiting(topic, entry)
 
     async def topics(self) -> Sequence[str]:
@@ -162,12 +181,46 @@ class LedgerKeys:
                 f"its publisher keeps keys in {theirs or 'no known place'} and this worker in {ours}: "
                 "give both the same ?keys= option"
             )
-        held_until_ms = await self._ledger.held_until(envelope.topic, envelope.key, version)
+        # Nothing waits behind a dead letter, and a worker can put any other message off.
+        topic, key, patient = envelope.topic, envelope.key, envelope.error is not None
+        held_until_ms = await self._ledger.held_until(topic, key, version, patient=patient)
+        if held_until_ms is None:
+            if envelope.id == tick_id(topic, key):
+                return await self._adopt_tick(topic, key, version)
+            raise KeyUnverifiable(
+                f"the key store no longer has its record; they last {HORIZON_MS // DAY_MS} days"
+            )
         if held_until_ms == NEVER:
             return False
         if held_until_ms > max(0, envelope.origin_ms) and envelope.attempt == 1 and envelope.error is None:
             raise Postponed(held_until_ms)
         return True
+
+    async def close(self) -> None:
+        """Call it while the broker can still take messages."""
+        if self._finishing:
+            await asyncio.wait(self._finishing, timeout=min(self._timeout, _SECONDS_TO_FINISH))
+        await cancel_and_wait(*self._finishing)
+        await self._ledger.close()
+
+    async def _conclude(self, envelope: Envelope, entry: Entry) -> Waiting | None:
+        """Write the record that follows a stored message. Safe to repeat."""
+        if not envelope.replace:
+            return await self._offer(envelope.topic, entry)
+        await self._ledger.write(envelope.topic, Record("commit", *entry))
+        return None
+
+    async def _finish(self, sending: Awaitable[None], envelope: Envelope, entry: Entry) -> None:
+        with suppress(MqdelayError):  # The caller has gone, knowing that the outcome is unknown.
+            await sending
+            await self._conclude(envelope, entry)
+
+    async def _adopt_tick(self, topic: str, key: str, version: str) -> bool:
+        """A tick's records are kept briefly. Of its timers that outlast them, the first to ask counts."""
+        own = await self._ledger.write(topic, Record("begin", key))
+        await self._ledger.write(topic, Record("offer", key, own, id=version, due_ms=1))
+        first = await self._ledger.entry(topic, key)
+        return first is not None and first.id == version
 
     async def _first_under(self, topic: str, key: str, turn: Turn[Entry]) -> Entry | None:
         """One look-up answers a whole burst of publishes under a key."""
@@ -186,19 +239,26 @@ class LedgerKeys:
         """Racing publishers all store their message first, so that a crash leaves two, never none."""
         now_ms = self._clock.now_ms()
         # One that is due already may be running, and is no rival to one that waits.
-        if entry.due_ms <= now_ms or not (first := await self._ledger.offer(topic, entry, now_ms)):
+        if entry.due_ms <= now_ms:
             return None
-        await self._ledger.postpone(topic, entry.key, entry.version, NEVER)
+        await self._ledger.write(topic, Record("offer", *entry, now_ms))
+        first = None
+        with suppress(Undescribed):
+            first = await self._ledger.entry(topic, entry.key)
+        if not first or first.version == entry.version or first.due_ms <= now_ms:
+            return None
+        # Said outright, since a reader that starts later in the records would not know of the winner.
+        await self._ledger.write(topic, Record("postpone", *entry._replace(due_ms=NEVER)))
         return _to_waiting(topic, first)
 
-    async def _waiting_entry(self, topic: str, key: str) -> Entry | None:
-        entry = await self._ledger.entry(topic, key)
+    async def _waiting_entry(self, topic: str, key: str, *, to_act: bool = True) -> Entry | None:
+        entry = await self._ledger.entry(topic, key, to_act=to_act)
         return entry if entry and entry.due_ms > self._clock.now_ms() else None
 
-    async def _look_up(self, topic: str, key: str) -> Entry | None:
+    async def _look_up(self, topic: str, key: str, *, to_act: bool) -> Entry | None:
         await self._check_agreement()
         try:
-            return await self._waiting_entry(topic, key)
+            return await self._waiting_entry(topic, key, to_act=to_act)
         except Undescribed:
             raise Unsupported(
                 f"key {key!r} was last published by an earlier release of mqdelay, which recorded no id or "
