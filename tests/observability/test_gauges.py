@@ -99,7 +99,7 @@ async def test_many_scrapes_cost_one_count(mq, monkeypatch):
 @pytest.mark.targets("redis")
 async def test_counts_are_absent_during_an_outage(site, restless):
     proxy = site.enter_context(Proxy(site.url))
-    seen = await site.record(url=proxy.url)
+    await site.run((seen := Recorder()).worker, proxy.url, timeout="2s")
     async with serving(0, watch=[seen.worker]) as port:
         await shows(port, {f"mqdelay_ready{INBOX}": 0})
         proxy.refuse()
