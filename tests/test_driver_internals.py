@@ -1,10 +1,13 @@
 """What mqdelay assumes about its drivers beyond their public API.
 
-pyproject.toml bounds each of these drivers. Before raising a bound, run this file on the new release.
+pyproject.toml bounds each of these drivers but Django, where only a test's capture is at stake. Before
+raising a bound, run this file on the new release.
 """
 
 import asyncio
 import inspect
+import subprocess
+import sys
 import tomllib
 import warnings
 from contextlib import closing
@@ -58,6 +61,7 @@ async def test_a_thread_safe_pika_channel_leads_to_its_connection_and_its_inner_
         channel = connection.channel()
         assert channel._wrapper is connection
         assert isinstance(channel._channel, pika.channel.Channel)
+        assert connection._connection.params.host and connection._connection.server_properties["version"]
 
 
 @on_rabbitmq
@@ -65,6 +69,7 @@ async def test_a_blocking_pika_connection_notes_a_refusal_before_later_callbacks
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         connection = pika.BlockingConnection(pika.URLParameters(site.url))
     with connection:
+        assert connection._impl.params.host and connection._impl.server_properties["version"]
         channel, noted = connection.channel(), []
         channel._impl.add_on_close_callback(
             lambda _, reason: noted.append(reason in connection._server_channel_closures)
@@ -106,6 +111,16 @@ async def test_aiormq_writes_what_is_queued_and_forgets_a_channel_before_it_answ
         assert seen == [None]
 
 
+@on_rabbitmq
+async def test_aiormq_hands_the_answer_to_a_get_to_its_getter(site):
+    async with await aiormq.connect(site.url) as connection:
+        channel = await connection.channel()
+        queue = (await channel.queue_declare(exclusive=True)).queue
+        channel.getter = channel.create_future()
+        await channel.rpc(spec.Basic.Get(queue=queue))
+        assert isinstance((await channel.getter)[0], spec.Basic.GetEmpty)
+
+
 @pytest.mark.targets("redis")
 async def test_a_redis_connection_shows_its_socket(site):
     connection = redis.asyncio.ConnectionPool.from_url(site.url.partition("?")[0]).make_connection()
@@ -131,3 +146,34 @@ async def test_a_grpclib_connection_shows_its_transport_and_whether_it_is_lost(l
             assert await channel.__connect__() is protocol and not protocol.handler.connection_lost
             protocol.connection._transport.abort()
             await eventually(lambda: protocol.handler.connection_lost)
+
+
+_DJANGO_TEST_CASE = """
+import unittest
+
+import django
+from django.conf import settings
+from django.db import connection, transaction
+from django.test import TestCase
+
+settings.configure(DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}})
+django.setup()
+
+
+class Blocks(TestCase):
+    def test(self):
+        with transaction.atomic():
+            connection.on_commit(print)
+            assert [block._from_testcase for block in connection.atomic_blocks] == [True, True, False]
+            assert len(connection.savepoint_ids) == 2
+            assert [entry[1] for entry in connection.run_on_commit] == [print]
+
+
+unittest.main()
+"""
+
+
+def test_django_marks_a_test_cases_own_atomic_blocks_and_lists_its_commit_callbacks():
+    """In a process of its own, since Django's settings can be made only once."""
+    result = subprocess.run([sys.executable, "-c", _DJANGO_TEST_CASE], capture_output=True, text=True)
+    assert result.returncode == 0 and "Ran 1 test" in result.stderr, result.stderr

@@ -18,7 +18,6 @@ from mqdelay.backends.rabbitmq.topology.ladder import is_slight_hold_up
 from mqdelay.backends.rabbitmq.topology.pass_through import (
     DELAY_HEADER,
     DELIVERY_TIME_HEADER,
-    MAX_PRIORITY,
     forwarded,
     read_delay,
 )
@@ -84,8 +83,6 @@ def _refuse_steering(properties: BasicProperties) -> None:
         raise InvalidArgument(
             "an expiration would cut the delay short: set a message-ttl on the consumers' queues instead"
         )
-    if (properties.priority or 0) > MAX_PRIORITY:
-        raise InvalidArgument(f"a priority over {MAX_PRIORITY} would hold up other delayed messages")
     if "BCC" in headers:
         raise InvalidArgument("a BCC header does not survive the wait: use CC, or publish once for each key")
     if read_delay(headers.get(DELAY_HEADER)) != 0:

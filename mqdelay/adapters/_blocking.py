@@ -3,8 +3,9 @@
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Hashable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from typing import Any
 
 from mqdelay._model.receipt import Receipt
 from mqdelay.adapters._arguments import Request
@@ -12,12 +13,15 @@ from mqdelay.adapters._channel_pool import ChannelPool
 from mqdelay.adapters._driver import AmqpMessage, Driver, DriverChannel, Progress
 from mqdelay.adapters._publisher import publisher_of
 from mqdelay.backends.rabbitmq.topology.strategy import Route
+from mqdelay.backends.rabbitmq.transport.connection import broker_version
 
 
 class BlockingDriver(ABC):
     """All of a `Driver` but `channel`. Calls take turns on the connection, each under its own deadline."""
 
-    def __init__(self) -> None:
+    def __init__(self, login: Hashable, server_properties: Mapping[str, Any] | None) -> None:
+        self.login = login
+        self.broker_version = broker_version(server_properties)
         self._lock = threading.Lock()
         self._deadline = 0.0
         self._pool = ChannelPool(self.channel)

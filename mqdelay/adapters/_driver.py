@@ -1,5 +1,6 @@
 """The few calls in which the adapters' libraries differ."""
 
+from collections.abc import Hashable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -7,10 +8,14 @@ from typing import NamedTuple, Protocol
 from pika import BasicProperties
 
 from mqdelay._model.errors import MqdelayError, NotSent, OutcomeUnknown, PublishError, Refused
+from mqdelay.backends.rabbitmq.sending.renewals import RenewingChannel
 from mqdelay.backends.rabbitmq.topology.strategy import Route
-from mqdelay.backends.rabbitmq.transport.declaring import DeclaringChannel
 
-SILENCE = "the broker does not answer"
+SILENCE = "the broker does not answer, as happens during a memory or disk alarm"
+BLOCKED = (
+    "RabbitMQ is blocking publishers, for a memory or disk alarm. It stores what it was sent once the alarm "
+    "ends, so sending this again would probably make a second copy: free memory or disk on the broker"
+)
 
 
 class Disconnected(MqdelayError):
@@ -36,7 +41,7 @@ class Progress:
         self.failure, self.reason = OutcomeUnknown if self.maybe_stored else Refused, reason
 
 
-class DriverChannel(DeclaringChannel, Protocol):
+class DriverChannel(RenewingChannel, Protocol):
     """A channel. Its calls raise `BrokerRefusal`, `Disconnected` or `TimeoutError`."""
 
     @property
@@ -57,6 +62,10 @@ class DriverChannel(DeclaringChannel, Protocol):
 
 
 class Driver(Protocol):
+    login: Hashable
+    """The same for all connections of one user to one virtual host of one broker."""
+    broker_version: tuple[int, ...]
+
     async def channel(self) -> DriverChannel: ...
 
     async def publish(self, route: Route, amqp_message: AmqpMessage, progress: Progress) -> bool:

@@ -6,12 +6,15 @@ and a publish is confirmed whatever mode that channel is in.
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
 
 from mqdelay._model.clock import to_datetime
 from mqdelay._model.errors import (
     ConfigurationError,
+    InvalidArgument,
     MqdelayError,
     Unavailable,
 )
@@ -20,8 +23,10 @@ from mqdelay.adapters._arguments import Request, clock, wait_left_ms
 from mqdelay.adapters._driver import SILENCE, AmqpMessage, Driver, Progress
 from mqdelay.backends.rabbitmq.sending.forwarder_choice import ForwarderChoice
 from mqdelay.backends.rabbitmq.sending.refusals import UNEXPLAINED
+from mqdelay.backends.rabbitmq.sending.renewals import Renewals
 from mqdelay.backends.rabbitmq.topology.forwarder import Forwarder
 from mqdelay.backends.rabbitmq.topology.parked import plan_resend
+from mqdelay.backends.rabbitmq.topology.pass_through import highest_priority
 from mqdelay.backends.rabbitmq.topology.resources import ResourceSet
 from mqdelay.backends.rabbitmq.topology.routing import Router
 from mqdelay.backends.rabbitmq.topology.strategy import Route
@@ -40,22 +45,43 @@ _SWEEP_LIMIT = 200
 _TRUST_DECLARATIONS_SECONDS = 60.0
 
 
+@dataclass
+class _Knowledge:
+    """What the process has learnt of one broker. Some programs open a connection for every message."""
+
+    declared: set[str] = field(default_factory=set)
+    trusted_until: float = 0.0
+    next_sweep: dict[Router, float] = field(default_factory=dict)
+    choices: dict[tuple[Router, Forwarder], ForwarderChoice] = field(default_factory=dict)
+    renewals: dict[Router, Renewals] = field(default_factory=dict)
+
+
+@lru_cache(maxsize=256)
+def _knowledge_of(login: Hashable) -> _Knowledge:
+    return _Knowledge()
+
+
 class AdapterPublisher:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
+        self._known = _knowledge_of(driver.login)
         self._declarer = Declarer(driver)
-        self._trusted_until = 0.0
-        self._next_sweep: dict[Router, float] = {}
-        self._choices: dict[tuple[Router, Forwarder], ForwarderChoice] = {}
+        self._declarer.declared = self._known.declared
+        self.highest_priority = highest_priority(driver.broker_version)
 
     async def publish(self, request: Request, seconds: float) -> Receipt:
+        if (request.amqp_message.properties.priority or 0) > self.highest_priority:
+            raise InvalidArgument(
+                f"a priority over {self.highest_priority} would hold up other delayed messages: "
+                "lower it, or upgrade the broker to RabbitMQ 4.3"
+            )
         id, progress = str(request.amqp_message.properties.message_id), Progress()
         deadline = time.monotonic() + seconds
         try:
             async with self._driver.turn(seconds):
                 wait_ms = wait_left_ms(request.due_ms, request.wait_ms)
                 route = request.router.route(await self._choose_forwarder(request, progress), wait_ms)
-                await self._send(route, request.amqp_message, progress)
+                await self._send(request.router, route, request.amqp_message, progress)
         except TimeoutError:
             raise progress.failure(id, f"{progress.reason} (gave up after {seconds:g}s)") from None
         except MqdelayError as error:
@@ -68,8 +94,8 @@ class AdapterPublisher:
 
     async def _choose_forwarder(self, request: Request, progress: Progress) -> str:
         key, scope = request.amqp_message.routing_key, (request.router, request.forwarder)
-        if (choice := self._choices.get(scope)) is None:
-            choice = self._choices[scope] = ForwarderChoice(request.router.topology, request.forwarder)
+        if (choice := self._known.choices.get(scope)) is None:
+            choice = self._known.choices[scope] = ForwarderChoice(request.router.topology, request.forwarder)
         while (to := choice.known(key)) is None:
             try:
                 async with self._driver.exclusive():
@@ -79,10 +105,13 @@ class AdapterPublisher:
                 await self._driver.pause(_RETRY_PAUSE_SECONDS)
         return to
 
-    async def _send(self, route: Route, amqp_message: AmqpMessage, progress: Progress) -> None:
+    async def _send(
+        self, router: Router, route: Route, amqp_message: AmqpMessage, progress: Progress
+    ) -> None:
         while True:
             try:
                 await self._declare(route.needs)
+                await self._renew(router, route)
                 if await self._driver.publish(route, amqp_message, progress):
                     return
                 # A queue refuses messages for a moment while another client is declaring it.
@@ -98,8 +127,8 @@ class AdapterPublisher:
 
     async def _declare(self, resource_sets: Sequence[ResourceSet]) -> None:
         declared = self._declarer.declared
-        if time.monotonic() > self._trusted_until:
-            self._trusted_until = time.monotonic() + _TRUST_DECLARATIONS_SECONDS
+        if time.monotonic() > self._known.trusted_until:
+            self._known.trusted_until = time.monotonic() + _TRUST_DECLARATIONS_SECONDS
             declared.clear()
         if any(resources.name not in declared for resources in resource_sets):
             async with self._driver.exclusive():
@@ -107,11 +136,19 @@ class AdapterPublisher:
                     resources for resources in resource_sets if resources.name not in declared
                 )
 
+    async def _renew(self, router: Router, route: Route) -> None:
+        if (renewals := self._known.renewals.get(router)) is None:
+            renewals = self._known.renewals[router] = Renewals(router.topology)
+        if renewals.overdue(route, route.wait_ms):
+            async with self._driver.exclusive():
+                for resources in renewals.overdue(route, route.wait_ms):
+                    await renewals.renew(resources, self._driver)
+
     async def _sweep_if_due(self, router: Router, seconds: float) -> None:
         """There may be no worker to look after parked messages, and an adapter runs only when called."""
-        if time.monotonic() < self._next_sweep.get(router, 0):
+        if time.monotonic() < self._known.next_sweep.get(router, 0):
             return
-        self._next_sweep[router] = time.monotonic() + _SWEEP_EVERY_SECONDS
+        self._known.next_sweep[router] = time.monotonic() + _SWEEP_EVERY_SECONDS
         try:
             async with self._driver.turn(seconds):
                 await self._sweep(router)
@@ -119,7 +156,7 @@ class AdapterPublisher:
             _log.warning("Cannot look after parked messages: %s", str(error) or SILENCE)
             self._declarer.declared.clear()
             if isinstance(error, BrokerRefusal) and error.code == ACCESS_REFUSED:
-                self._next_sweep[router] += 600
+                self._known.next_sweep[router] += 600
 
     async def _sweep(self, router: Router) -> None:
         channel, parked, redeclared = await self._driver.channel(), router.topology.parked, set[ResourceSet]()
@@ -141,7 +178,7 @@ class AdapterPublisher:
                 with suppress(ConfigurationError):  # It returns to the queue with the channel's close.
                     await self._declare(to_redeclare)
                     route = router.route(to, clock.wait_until(due_ms))
-                    await self._send(route, amqp_message._replace(properties=properties), Progress())
+                    await self._send(router, route, amqp_message._replace(properties=properties), Progress())
                     await channel.ack(tag)
         finally:
             await channel.release()

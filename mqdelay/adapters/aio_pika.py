@@ -47,8 +47,8 @@ async def publish_later(
 
     It returns once the broker has confirmed the message, on a channel of its own. So your channel's mode
     does not matter, and the publish is not part of your channel's transaction. The message is made
-    persistent, gets an id if it has none, and cannot be cancelled. An expiration, a priority over 4, and
-    the headers BCC and x-delay raise `InvalidArgument`.
+    persistent, gets an id if it has none, and cannot be cancelled. An expiration and the headers BCC and
+    x-delay raise `InvalidArgument`. So does a priority over 4, on RabbitMQ 4.0 to 4.2.
 
     Concurrent calls on one connection are pipelined, so use `asyncio.gather` to send many. They may arrive
     in any order.

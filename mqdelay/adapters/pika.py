@@ -17,7 +17,7 @@ from mqdelay._model.errors import InvalidArgument
 from mqdelay._model.receipt import Receipt
 from mqdelay.adapters._arguments import Request
 from mqdelay.adapters._blocking import BlockingDriver, publish_blocking
-from mqdelay.adapters._driver import AmqpMessage, Disconnected
+from mqdelay.adapters._driver import BLOCKED, AmqpMessage, Disconnected
 from mqdelay.backends.rabbitmq.topology.forwarder import Forwarder
 from mqdelay.backends.rabbitmq.topology.strategy import Route
 from mqdelay.backends.rabbitmq.transport.connection import BrokerRefusal, keep_quiet
@@ -50,8 +50,8 @@ def publish_later(
 
     It returns once the broker has confirmed the message, on a channel of its own. So your channel's mode
     does not matter, and the publish is not part of your channel's transaction. The message is made
-    persistent, gets an id if it has none, and cannot be cancelled. An expiration, a priority over 4, and
-    the headers BCC and x-delay raise `InvalidArgument`.
+    persistent, gets an id if it has none, and cannot be cancelled. An expiration and the headers BCC and
+    x-delay raise `InvalidArgument`. So does a priority over 4, on RabbitMQ 4.0 to 4.2.
 
     If it is not confirmed within `timeout`, this raises `NotSent`, `Refused` or `OutcomeUnknown`. On a
     `BlockingConnection`, pika cannot interrupt a call, so a silent broker can hold it up for longer.
@@ -73,16 +73,17 @@ def publish_later(
 
 class _Driver(BlockingDriver):
     def __init__(self, connection: Connection | BlockingConnection) -> None:
-        super().__init__()
+        # Neither kind has a public way to its address or to the broker's version.
+        inner = connection._impl if isinstance(connection, BlockingConnection) else connection._connection
+        where = inner.params
+        user = getattr(where.credentials, "username", None)
+        super().__init__((where.host, where.port, where.virtual_host, user), inner.server_properties)
         self._connection = connection
 
     async def channel(self) -> "_Channel":
         with _translated():
             if isinstance(self._connection, BlockingConnection):
-                blocking = self._connection.channel()
-                keep_quiet(blocking._impl)
-                blocking._impl.add_on_close_callback(partial(_hide_closure, self._connection))
-                return _Channel(blocking)
+                return _Channel(quiet_channel(self._connection))
             thread_safe = self._connection.channel(self.time_left())
             keep_quiet(thread_safe._channel)
             return _ThreadSafeChannel(thread_safe, self)
@@ -117,6 +118,11 @@ class _Channel:
     async def get(self, queue: str) -> tuple[int, AmqpMessage] | None:
         method, properties, body = self._call("basic_get", queue=queue)
         return (method.delivery_tag, AmqpMessage(method.routing_key, body, properties)) if method else None
+
+    async def touch(self, queue: str) -> None:
+        if taken := await self.get(queue):
+            with _translated():
+                self._channel.basic_nack(taken[0], requeue=True)
 
     async def ack(self, tag: int) -> None:
         with _translated():
@@ -167,6 +173,14 @@ class _ThreadSafeChannel(_Channel):
                 self._channel.close(timeout=1)
 
 
+def quiet_channel(connection: BlockingConnection) -> BlockingChannel:
+    """One whose refusals reach only their caller, and not the log or the connection's other users."""
+    channel = connection.channel()
+    keep_quiet(channel._impl)
+    channel._impl.add_on_close_callback(partial(_hide_closure, connection))
+    return channel
+
+
 def _hide_closure(connection: BlockingConnection, _channel: object, reason: Exception) -> None:
     """pika would raise the refusal that closed our channel again, from the user's `start_consuming`."""
     if reason in connection._server_channel_closures:
@@ -179,5 +193,7 @@ def _translated() -> Iterator[None]:
         yield
     except exceptions.ChannelClosedByBroker as refusal:
         raise BrokerRefusal(refusal.reply_code, refusal.reply_text) from None
+    except exceptions.ConnectionBlockedTimeout:
+        raise Disconnected(BLOCKED) from None
     except exceptions.AMQPError as error:
         raise Disconnected(f"the connection was lost: {error!r}") from None

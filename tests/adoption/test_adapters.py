@@ -377,7 +377,6 @@ async def test_times_namespaces_and_dropping(theirs, program):
 async def test_what_would_spoil_the_delay_is_refused(program):
     for properties, options, reason in [
         ({"expiration": 5}, {}, "expiration"),
-        ({"priority": 5}, {}, "priority"),
         ({"headers": {"BCC": ["a"]}}, {}, "BCC"),
         ({"headers": {"x-delay": "500"}}, {}, "x-delay"),
         ({"headers": {"x-opt-delivery-time": 2**42}}, {}, "x-opt-delivery-time"),

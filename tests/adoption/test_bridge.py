@@ -100,7 +100,6 @@ async def test_odd_messages_are_delivered_on_time_or_set_aside(theirs, got, brid
     await theirs.wait_for_depth("mqdelay.unreadable", 7)
     assert not any("x-opt-delivery-time" in message.headers for message in got)
     assert "lose their expiration" in caplog.text
-    assert "Priorities over 4" in caplog.text
 
 
 @everywhere

@@ -3,18 +3,23 @@
 import asyncio
 import json
 import os
+import pickle
 import time
 import zlib
+from collections import Counter
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
 import pytest
-from celery import chain, group
+from amqp import spec
+from amqp.abstract_channel import AbstractChannel
+from celery import Celery, chain, group
 from kombu.exceptions import OperationalError
 
 from mqdelay import ConfigurationError, InvalidArgument
+from mqdelay.adapters import _publisher
 from mqdelay.integrations.celery import install
-from tests.integrations.apps.celery_app import make_app
+from tests.integrations.apps.celery_app import Shop, make_app
 from tests.support import ROOT, eventually
 
 pytestmark = pytest.mark.targets("rabbitmq-4.3")
@@ -103,8 +108,9 @@ async def test_every_way_to_name_a_time_or_a_destination(app, job, queues):
     app.send_task("unknown here", None, None, 3600)
     with app.connection_for_write() as connection:
         job.apply_async(["as beat does"], countdown=3600, producer=app.amqp.Producer(connection))
-    app.conf.task_protocol = 1
-    job.apply_async(["protocol 1"], countdown=3600)
+    old = make_app(app.conf.broker_url)
+    old.conf.task_protocol = 1
+    old.tasks["job"].apply_async(["protocol 1"], countdown=3600)
     await eventually(lambda: queues.waiting() == 8)
     assert [queues.depth(name) for name in ("classic", "quorum", "made.on.demand")] == [0, 0, 0]
 
@@ -147,14 +153,62 @@ async def test_it_reconnects_and_gives_up_as_celery_does(site, proxy, queues):
     proxy.heal()
 
 
-async def test_a_task_that_missed_its_forwarder_is_sent_on(site, app, job, queues):
+async def test_a_task_that_missed_its_forwarder_is_sent_on(job, queues, monkeypatch):
+    monkeypatch.setattr(_publisher, "_SWEEP_EVERY_SECONDS", 0)
     job.apply_async(["parked"], countdown=2, headers={"large": 2**40})
     queues.channel.queue_delete("mqdelay.out.:classic")
     await eventually(lambda: queues.depth("mqdelay.parked") == 1)
-    with app.connection_for_write() as connection:
-        job.apply_async(["far"], countdown=MONTH, connection=connection)
+    job.apply_async(["far"], countdown=MONTH)
     properties, body = await eventually(lambda: queues.take("classic"))
     assert (json.loads(body)[0], properties.headers["large"]) == (["parked"], 2**40)
+
+
+class Blunt(Celery):
+    def send_task(self, *arguments, **options):
+        return Celery.send_task(self, *arguments, **options)
+
+
+async def test_a_subclass_sees_the_arguments_as_given_and_survives_pickling(site, queues):
+    app = make_app(site.url, Shop, namespace="mine")
+    site.callback(app.pool.force_close_all)
+    app.tasks["job"].delay("now")
+    app.tasks["job"].apply_async(["a"], countdown="next month", queue="quorum")
+    rebuilt = pickle.loads(pickle.dumps(app))
+    rebuilt.send_task("job", ["b"], countdown="next month", queue="quorum")
+    pickle.loads(pickle.dumps(make_app(site.url, namespace="mine"))).send_task("job", countdown=MONTH)
+    make_app(site.url, Blunt, namespace="mine").send_task("job", countdown=MONTH)
+    assert isinstance(rebuilt, Shop)
+    await eventually(lambda: (queues.depth("classic"), queues.waiting()) == (1, 4))
+    assert queues.depth("mine.wait.30d") >= 3
+
+
+async def test_a_spawned_childs_retry_waits_in_the_ladder(site, app, start, queues):
+    app.send_task("retry_when_spawned", queue="spawned")
+    start("-m", "celery", "-A", "tests.integrations.apps.celery_spawned", "-q", "worker", "-c", "1")
+    [retry] = await eventually(lambda: site.journal("retrying"))
+    assert not retry["is_main_app"]  # Celery built the child's app anew.
+    assert "mine.wait.30d" in queues.names() and queues.waiting() == 1
+
+
+async def test_without_a_pool_a_task_declares_nothing_again(site, queues, monkeypatch):
+    app, sent = make_app(site.url), []
+    send_method = AbstractChannel.send_method
+
+    def spy(channel, method, *arguments, **options):
+        sent.append(method)
+        return send_method(channel, method, *arguments, **options)
+
+    def methods_for(**options):
+        sent.clear()
+        with app.connection_for_write() as connection:  # As for each task with broker_pool_limit=None.
+            app.send_task("job", connection=connection, **options)
+        return Counter(sent)
+
+    monkeypatch.setattr(_publisher, "_SWEEP_EVERY_SECONDS", 600)
+    monkeypatch.setattr(AbstractChannel, "send_method", spy)
+    methods_for(countdown=MONTH)
+    assert methods_for(countdown=MONTH) - methods_for() == {spec.Channel.Open: 1, spec.Confirm.Select: 1}
+    assert queues.depth("mqdelay.wait.30d") == 2
 
 
 async def test_mistakes_are_named(app, job):

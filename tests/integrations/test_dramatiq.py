@@ -3,11 +3,13 @@
 import json
 import time
 from datetime import timedelta
+from functools import partial
 
 import dramatiq
 import pytest
 
-from mqdelay import InvalidArgument
+from mqdelay import InvalidArgument, Unsupported
+from mqdelay.integrations import _dramatiq_waiting
 from tests.integrations.apps.dramatiq_app import make_actor
 from tests.support import eventually
 
@@ -106,3 +108,21 @@ async def test_it_reconnects_and_gives_up_as_dramatiq_does(site, proxy, queues):
     proxy.refuse()
     with pytest.raises(dramatiq.ConnectionClosed):
         job.send_with_options(args=["never"], delay=MONTH)
+
+
+async def test_join_waits_for_a_delayed_message_and_flush_drops_only_its_queues(job, queues, monkeypatch):
+    broker = job.broker
+    join = partial(broker.join, "default", min_successes=1, idle_time=1)
+    broker.enqueue(job.message("another queue's").copy(queue_name="other"), delay=30 * 86_400_000)
+    job.send_with_options(args=["flushed"], delay=MONTH)
+    with pytest.raises(dramatiq.QueueJoinTimeout):
+        join(timeout=200)
+
+    broker.flush("default")
+    join(timeout=60_000)
+    await eventually(lambda: queues.waiting() == 1)
+    with monkeypatch.context() as patch, pytest.raises(Unsupported, match="namespace= of their own"):
+        patch.setattr(_dramatiq_waiting, "_MOST_WAITING", 0)
+        broker.flush_all()
+    broker.flush_all()
+    assert queues.waiting() == 0

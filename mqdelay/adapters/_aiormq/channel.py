@@ -95,6 +95,20 @@ class AiormqChannel:
             taken.routing_key, taken.body, for_pika(taken.header.properties)
         )
 
+    async def touch(self, queue: str) -> None:
+        async def request() -> None:
+            # What `basic_get` does, which would refuse a forwarder's name.
+            self._channel.getter = taken = self._channel.create_future()
+            try:
+                await self._channel.rpc(_frame_type("basic_get")(queue=queue))
+                frame, _ = await taken
+            finally:
+                taken.cancel()
+            if isinstance(frame, spec.Basic.GetOk):
+                await self._channel.basic_nack(cast(int, frame.delivery_tag), requeue=True)
+
+        await self._call(request)
+
     async def ack(self, tag: int) -> None:
         await self._call(partial(self._channel.basic_ack, tag))
 

@@ -1,7 +1,7 @@
 """The `Driver` of one aiormq connection."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Hashable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 from aiormq.abc import AbstractConnection
@@ -10,6 +10,7 @@ from mqdelay.adapters._aiormq.channel import AiormqChannel, Requests
 from mqdelay.adapters._aiormq.sharing import ChannelSharing
 from mqdelay.adapters._driver import AmqpMessage, Progress
 from mqdelay.backends.rabbitmq.topology.strategy import Route
+from mqdelay.backends.rabbitmq.transport.connection import broker_version
 
 # The rest wait unsent, so an outage leaves no more than these in doubt.
 _CALLS_AT_ONCE = 256
@@ -18,6 +19,8 @@ _CALLS_AT_ONCE = 256
 class AiormqDriver:
     def __init__(self, connection: AbstractConnection) -> None:
         self._connection = connection
+        self.login: Hashable = connection.url.with_password(None)
+        self.broker_version = broker_version(connection.server_properties)
         self._lock = asyncio.Lock()
         self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
         self._requests = Requests()

@@ -10,6 +10,7 @@ from pika import BasicProperties
 
 from mqdelay._model.errors import MqdelayError
 from mqdelay.adapters._driver import Disconnected
+from mqdelay.backends.rabbitmq.sending.renewals import RESOURCE_LOCKED
 from mqdelay.backends.rabbitmq.transport.connection import (
     ACCESS_REFUSED,
     NOT_FOUND,
@@ -20,6 +21,7 @@ from mqdelay.backends.rabbitmq.transport.connection import (
 _REFUSALS: dict[type, int] = {
     exceptions.ChannelAccessRefused: ACCESS_REFUSED,
     exceptions.ChannelNotFoundEntity: NOT_FOUND,
+    exceptions.ChannelLockedResource: RESOURCE_LOCKED,
     exceptions.ChannelPreconditionFailed: PRECONDITION_FAILED,
 }
 

@@ -1,7 +1,8 @@
 """The adapters' driver for py-amqp, so that delayed tasks use Celery's own connection, log-in and TLS."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import amqp
@@ -11,7 +12,7 @@ from pika import BasicProperties
 from pika.data import decode_table
 
 from mqdelay.adapters._blocking import BlockingDriver
-from mqdelay.adapters._driver import AmqpMessage, Disconnected
+from mqdelay.adapters._driver import BLOCKED, AmqpMessage, Disconnected
 from mqdelay.backends.rabbitmq.topology.strategy import Route
 from mqdelay.backends.rabbitmq.transport.connection import BrokerRefusal
 
@@ -45,8 +46,17 @@ def _to_py_amqp(message: AmqpMessage) -> amqp.Message:
 
 class PyAmqpDriver(BlockingDriver):
     def __init__(self, connection: amqp.Connection) -> None:
-        super().__init__()
+        login = connection.host, connection.virtual_host, connection.client.userid
+        super().__init__(login, connection.server_properties)
         self._connection = connection
+        self._is_blocked = False
+        connection.on_blocked = partial(self._note_alarm, True, connection.on_blocked)
+        connection.on_unblocked = partial(self._note_alarm, False, connection.on_unblocked)
+
+    def _note_alarm(self, is_on: bool, users_callback: Callable[..., object] | None, *reason: str) -> None:
+        self._is_blocked = is_on
+        if users_callback:
+            users_callback(*reason)
 
     async def channel(self) -> "_Channel":
         with self.calling():
@@ -63,8 +73,10 @@ class PyAmqpDriver(BlockingDriver):
         except amqp.ChannelError as refusal:
             raise BrokerRefusal(refusal.reply_code, refusal.reply_text) from None
         except TimeoutError:
+            if self._is_blocked:
+                raise Disconnected(BLOCKED) from None
             raise
-        except (amqp.ConnectionError, OSError) as error:
+        except (amqp.ConnectionError, OSError, UnicodeDecodeError) as error:  # Or another sender's binary id.
             raise Disconnected(f"the connection was lost: {error!r}") from None
 
 
@@ -97,6 +109,11 @@ class _Channel:
         if (message := await self._call("basic_get", queue)) is None:
             return None
         return message.delivery_tag, from_py_amqp(message.delivery_info["routing_key"], message)
+
+    async def touch(self, queue: str) -> None:
+        if (message := await self._call("basic_get", queue)) is not None:
+            # py-amqp has no method for a nack, and from RabbitMQ 4.3 only a reject counts as a failure.
+            await self._call("send_method", amqp.spec.Basic.Nack, "Lbb", (message.delivery_tag, False, True))
 
     async def ack(self, tag: int) -> None:
         await self._call("basic_ack", tag)

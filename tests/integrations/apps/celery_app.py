@@ -7,8 +7,15 @@ from mqdelay.integrations.celery import install
 from tests.integrations.apps.journal import note
 
 
-def make_app(url, **options):
-    app = Celery("test", set_as_current=False)
+class Shop(Celery):
+    def send_task(self, name, args=None, kwargs=None, **options):
+        if options.get("countdown") == "next month":
+            options["countdown"] = 30 * 86400
+        return super().send_task(name, args, kwargs, **options)
+
+
+def make_app(url, app_class=Celery, **options):
+    app = app_class("test", set_as_current=False)
     install(app, **options)  # Before any configuration.
     app.conf.update(
         broker_url=url,

@@ -9,7 +9,7 @@ from functools import partial
 from pika import BasicProperties
 
 from mqdelay._contract.setup import Forwarding
-from mqdelay._model.errors import ConfigurationError, MqdelayError, Refused
+from mqdelay._model.errors import ConfigurationError, MqdelayError, OutcomeUnknown, Refused
 from mqdelay._model.limits import DAY_MS, MAX_DELAY_MS
 from mqdelay._runtime.backoff import Backoff
 from mqdelay._runtime.read_ahead import ReadAhead
@@ -22,7 +22,7 @@ from mqdelay.backends.rabbitmq.own_exchange import OwnExchange
 from mqdelay.backends.rabbitmq.topology.pass_through import (
     DELAY_HEADER,
     DELIVERY_TIME_HEADER,
-    MAX_PRIORITY,
+    highest_priority,
     read_delay,
     resent,
 )
@@ -125,9 +125,10 @@ class Bridge:
         if delay_ms and properties.headers:
             # As the plugin does, so a copy is not delayed again.
             properties.headers[DELAY_HEADER] = -delay_ms
-        if (properties.priority or 0) > MAX_PRIORITY:
-            properties.priority = MAX_PRIORITY
-            self._warn(f"Priorities over {MAX_PRIORITY} become {MAX_PRIORITY}: they would hold others up")
+        priority = properties.priority
+        if priority and priority > (highest := highest_priority(received.reader.channel.broker_version)):
+            properties.priority = highest
+            self._warn(f"Priorities over {highest} become {highest}: before RabbitMQ 4.3 they hold others up")
         if received.properties.expiration or (stamp and "original-expiration" in stamp.entry):
             self._warn("Messages lose their expiration: set a message-ttl on the consumers' queues instead")
         if DELIVERY_TIME_HEADER in headers:
@@ -138,7 +139,7 @@ class Bridge:
         backoff = Backoff()
         while received.held:
             try:
-                await self._target.send(received.routing_key, received.body, properties, due_ms)
+                await self._store(received, properties, due_ms)
             except MqdelayError as error:
                 self._outage.begin(error)
                 await backoff.pause()
@@ -151,6 +152,17 @@ class Bridge:
             else:
                 self._outage.end()
                 received.ack()
+
+    async def _store(self, received: Received, properties: BasicProperties, due_ms: int) -> None:
+        storing = self._target.send(received.routing_key, received.body, properties, due_ms)
+        while True:
+            try:
+                return await storing
+            except OutcomeUnknown as error:
+                if not (still_storing := self._broker.publisher.wait_out_alarm(properties)):
+                    raise
+                self._outage.begin(error)
+                storing = still_storing
 
     async def _park(self, received: Received, properties: BasicProperties) -> None:
         """Leave it to the sweeper. Held here, a few hundred like it would shut out all other messages."""

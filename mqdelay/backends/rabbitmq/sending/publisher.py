@@ -100,6 +100,16 @@ class Publisher:
             self._enqueue(pending)
         return ticket.future
 
+    def wait_out_alarm(self, properties: BasicProperties) -> asyncio.Future[None] | None:
+        """A new deadline for a message that a blocked broker has yet to read. A resend would be a copy."""
+        if self._connector.connection and self._connector.connection.blocked:
+            for pending in self._unconfirmed.values():
+                if pending.properties is properties:
+                    pending.ticket = self.issue(pending.ticket.id)
+                    pending.ticket.failure = OutcomeUnknown
+                    return pending.ticket.future
+        return None
+
     async def close(self) -> None:
         self._deadlines.close()
         if self._watchdog:

@@ -13,10 +13,16 @@ from mqdelay.backends.rabbitmq.topology import wire
 DELAY_HEADER = "x-delay"
 # From RabbitMQ 4.4 a quorum queue, and so a rung, holds a message until the time in this header.
 DELIVERY_TIME_HEADER = "x-opt-delivery-time"
-# On RabbitMQ 4.0 a higher one jumps a rung's queue, and the rest of the rung waits behind it.
-MAX_PRIORITY = 4
 
 _INTEGER = re.compile(r"([+-]?)([0-9]+)")
+
+
+def highest_priority(broker_version: tuple[int, ...]) -> int:
+    """On 4.0 to 4.2 one over 4 jumps a rung's queue, and the rest of the rung waits behind it.
+
+    Earlier quorum queues ignore priorities, and later ones expire the messages of each priority apart.
+    """
+    return 4 if (4, 0) <= broker_version < (4, 3) else 255
 
 
 def read_delay(value: object) -> int | None:

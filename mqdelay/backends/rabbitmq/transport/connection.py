@@ -5,7 +5,7 @@ import logging
 import re
 import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -112,8 +112,7 @@ class Channel(Closable):
 
     @property
     def broker_version(self) -> tuple[int, ...]:
-        version = (self.pika.connection.server_properties or {}).get("version", "")
-        return tuple(map(int, re.findall("[0-9]+", version)[:2]))
+        return broker_version(self.pika.connection.server_properties)
 
     async def open(self, connection: AsyncioConnection) -> None:
         def request(opened: Callable[[Any], None]) -> None:
@@ -155,7 +154,7 @@ class Channel(Closable):
                 return counts
         raise Uncounted(f"the queue {queue!r} is too busy to be counted")
 
-    async def touch(self, queue: str, timeout: float) -> None:
+    async def touch(self, queue: str, timeout: float | None = None) -> None:
         """Have a quorum queue's leader answer a `basic.get`, and give back any message that it brings.
 
         The broker closes the whole connection if the queue has no leader. Use a channel for this once.
@@ -241,6 +240,11 @@ class Connection(Closable):
         if not self.blocked:
             self.blocked_at = time.monotonic()
         self.blocked = getattr(frame.method, "reason", None)
+
+
+def broker_version(server_properties: Mapping[str, Any] | None) -> tuple[int, ...]:
+    """Such as (4, 3)."""
+    return tuple(map(int, re.findall("[0-9]+", (server_properties or {}).get("version", ""))[:2]))
 
 
 def _translate(reason: BaseException) -> MqdelayError:
