@@ -14,6 +14,11 @@ from harness import RabbitMQ
 PAUSE_SECONDS = 2
 
 
+def _should_flow(queue: str) -> bool:
+    """A rung, or the forwarder of the routable keys. The other forwarders keep messages on purpose."""
+    return ".wait." in queue or (".out." in queue and queue.endswith(".late"))
+
+
 @contextmanager
 def watching_rungs(world: World) -> Iterator[None]:
     brokers, stop = [server for server in world.servers if isinstance(server, RabbitMQ)], threading.Event()
@@ -25,7 +30,9 @@ def watching_rungs(world: World) -> Iterator[None]:
                     with suppress(httpx.HTTPError):  # This node is down, so ask the next.
                         url = f"{broker.management_url}/api/queues?columns=name,messages_dlx"
                         queues = http.get(url).raise_for_status().json()
-                        rungs = [q["name"] for q in queues if ".wait." in q["name"] and q.get("messages_dlx")]
+                        rungs = [
+                            q["name"] for q in queues if q.get("messages_dlx") and _should_flow(q["name"])
+                        ]
                         world.record(Unforwarded(time.time(), rungs))
                         break
 
