@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from mqdelay._contract.admin import Admin
-from mqdelay._contract.controls import Controls
+from mqdelay._contract.controls import ClosableControls, Controls
 from mqdelay._contract.delivery import Delivery, Subscription
 from mqdelay._contract.keys import Keys
 from mqdelay._contract.ledger import Ledger
@@ -32,6 +32,8 @@ class Settings:
     clock: Clock
     ledger: Ledger | None = None
     """For a broker, the key records that `?keys=` names. The backend closes them."""
+    controls: ClosableControls | None = None
+    """Pauses and leads in that same store, for a broker that cannot keep them. The backend closes them."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,7 +30,7 @@ class Lead(Protocol):
         """False, for good, from before another process can get it. It is asked before every start."""
 
     async def release(self) -> None:
-        """Never raises."""
+        """Call it also once the lead is lost: until then, no other process may get it. Never raises."""
 
 
 class Controls(Protocol):
@@ -51,4 +51,16 @@ class Controls(Protocol):
         """
 
     async def try_lead(self, inbox: Inbox) -> Lead | None:
-        """None if another has it, even another worker on this client."""
+        """None if another has it, even another worker on this client, or may still believe that it has."""
+
+    async def led(self, inboxes: Sequence[Inbox]) -> set[Inbox]:
+        """Those that some process leads now. Creates nothing."""
+
+    async def remove(self, group: str) -> None:
+        """Delete all that is kept for a group that is retired."""
+
+
+class ClosableControls(Controls, Protocol):
+    """A module that can keep them for a broker has `open_controls(address, settings)`."""
+
+    async def close(self) -> None: ...

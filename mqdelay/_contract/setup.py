@@ -30,6 +30,8 @@ class Plan:
     topics: Sequence[str] = ()
     """Those that are only published to."""
     forwarding: Forwarding | None = None
+    limited: Sequence[Inbox] = ()
+    """Those of `inboxes` whose handlers have a limit."""
 
 
 class Setup(Protocol):

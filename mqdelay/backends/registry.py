@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from mqdelay._contract.address import Address
 from mqdelay._contract.backend import Backend, Settings
-from mqdelay._contract.ledger import Ledger
 from mqdelay._model.clock import Clock
 from mqdelay._model.errors import ConfigurationError
 
@@ -18,6 +17,8 @@ class _Entry(NamedTuple):
     """The one that installs its driver."""
     is_broker: bool = False
     """It cannot take a message back, so `?keys=` may name a store for its key records."""
+    lacks_controls: bool = False
+    """That store keeps its pauses and leads too."""
 
 
 _RABBITMQ = _Entry("rabbitmq.backend", is_broker=True)
@@ -31,7 +32,7 @@ _BACKENDS = {
     "postgresql": _POSTGRES,
     "redis": _REDIS,
     "rediss": _REDIS,
-    "rocketmq": _Entry("rocketmq.backend", "rocketmq", is_broker=True),
+    "rocketmq": _Entry("rocketmq.backend", "rocketmq", is_broker=True, lacks_controls=True),
     "sqlite": _Entry("sql.sqlite"),
 }
 
@@ -39,7 +40,7 @@ _BACKENDS = {
 def open_backend(address: Address, timeout: float, clock: Clock) -> Backend:
     module, settings = module_for(address), Settings(address.take_namespace(), timeout, clock)
     if _BACKENDS[address.scheme].is_broker:
-        settings = replace(settings, ledger=_take_ledger(address, settings))
+        settings = _with_store(address, settings)
     elif address.has("keys"):
         raise ConfigurationError(f"{address.scheme}:// keeps its own keys: remove ?keys= from the URL")
     backend: Backend = module.open_backend(address, settings)
@@ -47,10 +48,10 @@ def open_backend(address: Address, timeout: float, clock: Clock) -> Backend:
     return backend
 
 
-def _take_ledger(address: Address, settings: Settings) -> Ledger | None:
+def _with_store(address: Address, settings: Settings) -> Settings:
     url = address.take("keys")
     if url is None:
-        return None
+        return settings
     try:
         store = Address(url)
     except ConfigurationError as error:
@@ -58,16 +59,18 @@ def _take_ledger(address: Address, settings: Settings) -> Ledger | None:
     module = module_for(store)
     if not hasattr(module, "open_ledger"):
         raise ConfigurationError(f"?keys= takes a redis://, postgresql:// or sqlite:// URL, not {store}")
-    namespace = store.take_namespace(settings.namespace)
-    ledger: Ledger = module.open_ledger(store, Settings(namespace, settings.timeout, settings.clock))
+    own = replace(settings, namespace=store.take_namespace(settings.namespace))
+    settings = replace(settings, ledger=module.open_ledger(store, own))
     store.refuse_leftovers()
-    return ledger
+    if _BACKENDS[address.scheme].lacks_controls:
+        settings = replace(settings, controls=module.open_controls(Address(url), own))
+    return settings
 
 
 def module_for(address: Address) -> ModuleType:
     if address.scheme not in _BACKENDS:
         raise ConfigurationError(f"no backend serves {address.scheme}://; use one of {', '.join(_BACKENDS)}")
-    module, extra, _ = _BACKENDS[address.scheme]
+    module, extra, *_ = _BACKENDS[address.scheme]
     try:
         return import_module(f"{__package__}.{module}")
     except ModuleNotFoundError as error:

@@ -40,7 +40,8 @@ def setup(
     workers = [common.load_worker(reference) for reference in references or []]
     inboxes = list(dict.fromkeys(Inbox(worker.group, name) for worker in workers for name in worker.topics))
     topics = [check_name("topic", name) for name in topic or []]
-    plan = Plan(inboxes, topics, None if target is None else Forwarding(target, unroutable, source))
+    limited = list(dict.fromkeys(Inbox(worker.group, name) for worker in workers for name in worker.limits))
+    plan = Plan(inboxes, topics, None if target is None else Forwarding(target, unroutable, source), limited)
     session = session_of(common.server_client(url, timeout))
     if only_print:
         typer.echo(session.backend.setup.script(plan))

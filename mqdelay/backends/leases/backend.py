@@ -4,18 +4,18 @@ from dataclasses import replace
 
 from mqdelay._contract.address import Address
 from mqdelay._contract.backend import Guarantees, Settings
-from mqdelay._contract.controls import Controls
 from mqdelay._contract.delivery import Delivery
 from mqdelay._contract.schedule import Waiting
 from mqdelay._contract.setup import DeclaringSetup
 from mqdelay._model.envelope import Envelope, Inbox
-from mqdelay._model.errors import ConfigurationError, MqdelayError, Unsupported
+from mqdelay._model.errors import ConfigurationError, MqdelayError
 from mqdelay._runtime.batching import Batcher
 from mqdelay._runtime.deadlines import deadline
 from mqdelay._runtime.reconnecting import reconnecting
 from mqdelay._runtime.supervision import BackgroundLoop
 from mqdelay.backends.leases import records
 from mqdelay.backends.leases.admin import DeadLetter, StoreAdmin
+from mqdelay.backends.leases.controls import ControlStore, StoreControls
 from mqdelay.backends.leases.schedule import StoreSchedule
 from mqdelay.backends.leases.standby import StandbyRenewer
 from mqdelay.backends.leases.store import BATCH_SIZE, Lease, NewMessage, Store, topic_key
@@ -81,7 +81,9 @@ class StoreKeys:
 
 
 class StoreBackend:
-    def __init__(self, store: Store, address: Address, settings: Settings, *, durable: bool) -> None:
+    def __init__(
+        self, store: Store, controls: ControlStore, address: Address, settings: Settings, *, durable: bool
+    ) -> None:
         self._lease_ms = address.take_duration_ms("lease", _DEFAULT_LEASE)
         if self._lease_ms < _SHORTEST_LEASE_MS:
             raise ConfigurationError("?lease= must be at least 1s, to leave time for renewing it")
@@ -97,12 +99,9 @@ class StoreBackend:
         self.guarantees = Guarantees(durable=durable, precision_ms=1)
         self.keys = StoreKeys(store, self._writer, settings)
         self.schedule = StoreSchedule(self._reconnecting)
+        self.controls = StoreControls(controls, settings.timeout, self._listener)
         self.setup = DeclaringSetup(self.declare)
         self.admin = StoreAdmin(self._reconnecting, settings.clock)
-
-    @property
-    def controls(self) -> Controls:
-        raise Unsupported("this server cannot keep pauses or limits")
 
     async def declare(self, inboxes: Sequence[Inbox]) -> None:
         if not inboxes:
@@ -132,6 +131,7 @@ class StoreBackend:
         await asyncio.gather(*(subscription.close() for subscription in self._subscriptions))
         self._standby.stop()
         await self.keys.close()
+        await self.controls.close()
         await self._store.close()
 
     async def _listen(self) -> None:
@@ -146,6 +146,7 @@ class StoreBackend:
             raise
 
     def _notify(self, topic: str | None, wait_ms: int) -> None:
+        self.controls.notify(topic, wait_ms)
         for subscription in self._subscriptions:
             if topic in (None, subscription.inbox.topic):
                 subscription.expect(wait_ms)

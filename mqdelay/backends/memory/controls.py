@@ -65,6 +65,12 @@ class MemoryControls:
             self._store.led.add(inbox)
         return _Handle(partial(self._store.led.discard, inbox))
 
+    async def led(self, inboxes: Sequence[Inbox]) -> set[Inbox]:
+        return {inbox for inbox in inboxes if inbox in self._store.led}
+
+    async def remove(self, group: str) -> None:
+        await self.resume(group, None)
+
     def _in_force(self, group: str) -> list[Pause]:
         with self._store.lock:
             now_ms = self._store.now_ms()

@@ -7,7 +7,6 @@ from functools import partial
 
 from mqdelay._contract.address import Address
 from mqdelay._contract.backend import Backend, Settings
-from mqdelay._contract.controls import Controls
 from mqdelay._contract.delivery import Delivery, Subscription
 from mqdelay._contract.keys import Keys
 from mqdelay._contract.ledger import MAX_KEYED_DELAY_MS
@@ -25,6 +24,7 @@ from mqdelay.backends.rabbitmq.admin.setup import RabbitSetup
 from mqdelay.backends.rabbitmq.admin.startup import report_risks
 from mqdelay.backends.rabbitmq.bridge.bridge import Bridge, bridge_topology
 from mqdelay.backends.rabbitmq.broker import Broker
+from mqdelay.backends.rabbitmq.controls.controls import RabbitControls
 from mqdelay.backends.rabbitmq.inspection import counts
 from mqdelay.backends.rabbitmq.inspection.management import ADD_MANAGEMENT_OPTION, NoManagement
 from mqdelay.backends.rabbitmq.inspection.probe import Probe
@@ -51,6 +51,7 @@ class RabbitBackend:
         self._risk_report: asyncio.Task[None] | None = None
         self._own_exchange = OwnExchange(broker.forwarder, broker) if broker.forwarder else None
         self.admin = RabbitAdmin(broker)
+        self.controls = RabbitControls(broker)
 
         needs_streams = not (settings.ledger or broker.forwarder)
         keys_refusal = NO_STREAMS if broker.is_amazon_mq and needs_streams else None
@@ -100,10 +101,6 @@ class RabbitBackend:
         if self.keys is not self._schedule:
             raise Unsupported(f"RabbitMQ can show only messages with a key, and {NO_STREAMS}")
         return self._schedule
-
-    @property
-    def controls(self) -> Controls:
-        raise Unsupported("this server cannot keep pauses or limits")
 
     async def declare(self, inboxes: Sequence[Inbox]) -> None:
         if inboxes:
@@ -168,6 +165,7 @@ class RabbitBackend:
 
     async def close(self) -> None:
         await cancel_and_wait(self._risk_report)
+        await self.controls.close()
         await self.broker.sweeper.close()
         await self._schedule.close()
         await self.broker.publisher.close()

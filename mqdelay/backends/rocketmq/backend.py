@@ -32,6 +32,7 @@ class RocketBackend:
         self._proxy = proxy
         self._lease_seconds = lease_seconds
         self._ledger = ledger = settings.ledger
+        self._controls = settings.controls
         self._keys: LedgerKeys | None = None
         if ledger:
             self._keys = LedgerKeys(
@@ -63,7 +64,12 @@ class RocketBackend:
 
     @property
     def controls(self) -> Controls:
-        raise Unsupported("this server cannot keep pauses or limits")
+        if self._controls is None:
+            raise Unsupported(
+                "RocketMQ has no place for pauses and limits, so they need a store beside it: add "
+                "?keys=URL to every client's URL, naming a redis://, postgresql:// or sqlite:// store"
+            )
+        return self._controls
 
     async def declare(self, inboxes: Sequence[Inbox]) -> None:
         """Only checks, since a proxy can create nothing."""
@@ -89,6 +95,8 @@ class RocketBackend:
             if self._keys:
                 await self._keys.close()
             await self._publisher.close()
+            if self._controls:
+                await self._controls.close()
             await self._proxy.close()
 
     async def _set_up(self, inboxes: Sequence[Inbox], topics: Sequence[str]) -> None:

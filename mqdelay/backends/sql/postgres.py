@@ -15,9 +15,11 @@ from mqdelay._contract.ledger import Ledger
 from mqdelay._runtime.deadlines import deadline
 from mqdelay._runtime.reconnecting import reconnecting
 from mqdelay.backends.leases.backend import StoreBackend
+from mqdelay.backends.leases.controls import StoreControls
 from mqdelay.backends.leases.store import NOTICE_MS, Notify
 from mqdelay.backends.ledger.stores import StoreLedger
 from mqdelay.backends.sql import statements, tables
+from mqdelay.backends.sql.controls import SqlControls
 from mqdelay.backends.sql.database import Database, Statement
 from mqdelay.backends.sql.key_records import SqlKeyRecords
 from mqdelay.backends.sql.postgres_connection import Connection, connect
@@ -34,7 +36,12 @@ _RISKS: dict[str, tuple[Literal["warning", "fault"], str]] = {
 
 
 def open_backend(address: Address, settings: Settings) -> Backend:
-    return StoreBackend(SqlStore(Postgres(address, settings)), address, settings, durable=True)
+    db = Postgres(address, settings)
+    return StoreBackend(SqlStore(db), SqlControls(db), address, settings, durable=True)
+
+
+def open_controls(address: Address, settings: Settings) -> StoreControls:
+    return StoreControls(SqlControls(Postgres(address, settings, is_ledger=True)), settings.timeout)
 
 
 def open_ledger(address: Address, settings: Settings) -> Ledger:

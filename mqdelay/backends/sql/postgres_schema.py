@@ -7,6 +7,7 @@ path, so its tables can be in any schema.
 
 import re
 from collections import defaultdict
+from dataclasses import replace
 
 from mqdelay._contract.address import Address
 from mqdelay._model.errors import ConfigurationError
@@ -85,7 +86,25 @@ class Schema:
         for schema, may_create, is_searched in schemas:
             if may_create and schema != self.name and (is_searched or schema == home):
                 placing += self._signposts(schema, taken=present[schema] | views[schema])
-        return found
+        return replace(found, granting=await self._copy_grants(connection, found, home))
+
+    async def _copy_grants(self, connection: Connection, found: Found, home: str) -> list[Statement]:
+        """A table that is new in this format gets the grants of `keys`, which every format has."""
+        held = Statement(
+            """SELECT privilege_type, rolname FROM pg_catalog.pg_class
+                JOIN pg_catalog.pg_namespace AS n ON n.oid = relnamespace
+                CROSS JOIN aclexplode(COALESCE(relacl, acldefault('r', relowner)))
+                LEFT JOIN pg_catalog.pg_roles AS r ON r.oid = grantee
+                WHERE nspname = ? AND relname = ?""",
+            [home, f"{self._namespace}_keys"],
+        )
+        [grants] = await connection.run([held], "read")
+        return [
+            Statement(f"GRANT {right} ON {self.table(name)} TO {_quote(role) if role else 'PUBLIC'}")
+            for name in TABLES
+            if name not in found.present
+            for right, role in grants
+        ]
 
     async def _check_movable(self, connection: Connection, found: Found, home: str) -> None:
         """Tables of today's format are where another process's URL says that they are."""

@@ -12,9 +12,11 @@ from mqdelay._contract.ledger import Ledger
 from mqdelay._model.errors import ConfigurationError
 from mqdelay._runtime.reconnecting import reconnecting
 from mqdelay.backends.leases.backend import StoreBackend
+from mqdelay.backends.leases.controls import CHANGED, StoreControls
 from mqdelay.backends.leases.store import Notify
 from mqdelay.backends.ledger.stores import StoreLedger
 from mqdelay.backends.sql import statements
+from mqdelay.backends.sql.controls import SqlControls
 from mqdelay.backends.sql.database import Database, Statement
 from mqdelay.backends.sql.key_records import SqlKeyRecords
 from mqdelay.backends.sql.sqlite_connection import Connection
@@ -25,7 +27,12 @@ _OLDEST_VERSION = (3, 35)
 
 
 def open_backend(address: Address, settings: Settings) -> Backend:
-    return StoreBackend(SqlStore(SQLite(address, settings)), address, settings, durable=True)
+    db = SQLite(address, settings)
+    return StoreBackend(SqlStore(db), SqlControls(db), address, settings, durable=True)
+
+
+def open_controls(address: Address, settings: Settings) -> StoreControls:
+    return StoreControls(SqlControls(SQLite(address, settings)), settings.timeout)
 
 
 def open_ledger(address: Address, settings: Settings) -> Ledger:
@@ -98,13 +105,18 @@ class SQLite(Database):
                 FROM (SELECT topic, group_name FROM {self.inboxes}
                     UNION SELECT topic, '' FROM {self.inboxes}) AS i
             ) WHERE wait_ms IS NOT NULL GROUP BY topic""")
+        pauses, known = Statement(f"SELECT * FROM {self.table('controls')} WHERE kind != 'lead'"), None
         connection = await self.open()
         try:
             await connection.wait_for_change()
             notify(None, 0)
             while True:
                 await connection.wait_for_change()
-                for topic, wait_ms in (await connection.run([soonest], "read"))[0]:
+                waits, paused = await connection.run([soonest, pauses], "read")
+                if paused != known:
+                    notify(CHANGED, 0)
+                known = paused
+                for topic, wait_ms in waits:
                     notify(topic, wait_ms)
         finally:
             await connection.close()

@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mqdelay._model.errors import ConfigurationError
@@ -24,6 +25,14 @@ TABLES = {
         withdrawn INTEGER NOT NULL DEFAULT 0,
         record {db.bytes_type} NOT NULL
     ) {db.table_options}""",
+    "controls": """(
+        group_name TEXT NOT NULL,
+        topic TEXT NOT NULL,
+        kind TEXT NOT NULL,
+        holder TEXT NOT NULL,
+        end_ms BIGINT NOT NULL,
+        PRIMARY KEY (group_name, topic, kind)
+    )""",
     "inboxes": """(
         topic TEXT NOT NULL,
         group_name TEXT NOT NULL,
@@ -63,6 +72,8 @@ class Found:
     """Where the `schema` table is now, if it is present."""
     placing: list[Statement]
     """Makes a place for the tables, and moves those that are elsewhere into it."""
+    granting: Sequence[Statement] = ()
+    """Lets those who use the tables that are present use the others too, once they are created."""
 
 
 def upgrade_from_1(db: Database, present: set[str]) -> list[Statement]:
@@ -116,6 +127,7 @@ async def prepare(db: Database, connection: Connection, found: Found) -> None:
     if has_old_keys and "bydue" in missing:
         missing.remove("bydue")
     statements = [*db.lock([""]), *found.placing, *(_create(db, name) for name in missing)]
+    statements += found.granting
     if version is None:
         stamp = (db.namespace, FORMAT_VERSION, secrets.token_hex(8))
         statements.append(

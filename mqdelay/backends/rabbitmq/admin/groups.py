@@ -23,6 +23,7 @@ from mqdelay.backends.rabbitmq.admin.discard import start_discarding, stop_disca
 from mqdelay.backends.rabbitmq.broker import Broker
 from mqdelay.backends.rabbitmq.inspection.probe import Probe
 from mqdelay.backends.rabbitmq.topology import wire
+from mqdelay.backends.rabbitmq.topology.controls import lead_queue
 from mqdelay.backends.rabbitmq.topology.resources import (
     TO_TOPICS,
     Binding,
@@ -153,6 +154,7 @@ async def _unbind(broker: Broker, inbox: Inbox) -> None:
 
 async def _delete(broker: Broker, inbox: Inbox) -> None:
     async with Probe(broker.inspecting) as probe:
+        await probe.call("queue_delete", lead_queue(broker.router.topology, inbox).name)
         for to in _destinations(inbox):
             await probe.call("queue_delete", broker.router.topology.name(to))
     broker.inspecting.forget_declarations()

@@ -15,6 +15,7 @@ from mqdelay.backends.rabbitmq.bridge.bridge import bridge_topology
 from mqdelay.backends.rabbitmq.broker import Broker
 from mqdelay.backends.rabbitmq.inspection.management import NoManagement
 from mqdelay.backends.rabbitmq.keys.ledger import IDENTITY, StreamLedger
+from mqdelay.backends.rabbitmq.topology.controls import control_resources
 from mqdelay.backends.rabbitmq.topology.definitions import definitions
 from mqdelay.backends.rabbitmq.topology.resources import ResourceSet
 
@@ -30,12 +31,14 @@ class RabbitSetup:
         if not self.broker.forwarder and not isinstance(self.ledger, StreamLedger):
             raise Unsupported("with ?keys=, the broker's objects depend on the key store: leave out --print")
         resource_sets = self._resource_sets(plan.inboxes, plan.topics, IDENTITY)
+        resource_sets += control_resources(self.broker.router.topology, plan)
         return definitions([*resource_sets, *self._forwarding(plan)], self.broker.vhost)
 
     async def apply(self, plan: Plan) -> Sequence[Finding]:
         connector, forwarding = self.broker.outbound, self._forwarding(plan)
         key_store = IDENTITY if self.broker.forwarder else await self.ledger.identity()
         resource_sets = self._resource_sets(plan.inboxes, plan.topics, key_store)
+        resource_sets += control_resources(self.broker.router.topology, plan)
         for resources in self.broker.router.base:
             await connector.retry(partial(connector.declare, [resources]))
         await connector.declare_each(resource_sets)

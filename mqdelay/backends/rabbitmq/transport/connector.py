@@ -1,6 +1,7 @@
 """One connection at a time to any of the listed hosts, with what has been declared on it."""
 
 import asyncio
+import copy
 import logging
 import time
 from collections import deque
@@ -34,6 +35,13 @@ class Connector:
         self._declarer: Declarer | None = None
         self._connecting = asyncio.Lock()
         self._closed = False
+
+    def with_heartbeat(self, seconds: int) -> "Connector":
+        """Another connector to the same hosts."""
+        endpoints = [copy.copy(endpoint) for endpoint in self._endpoints]
+        for endpoint in endpoints:
+            endpoint.heartbeat = seconds
+        return Connector(endpoints, self.timeout, self.silence_timeout)
 
     async def channel(self) -> Channel:
         connection, _ = await self._connect()

@@ -1,0 +1,1 @@
+"""Pauses and leads, in quorum queues."""
