@@ -8,6 +8,7 @@ import asyncio
 import gc
 import threading
 from contextlib import ExitStack
+from itertools import cycle
 
 import pytest
 
@@ -16,15 +17,21 @@ from tests.support import Site, enter_server
 from tests.targets import all_targets
 
 TARGETS = all_targets()
-LONGEST_LANES = [
-    "rocketmq",
-    "rabbitmq-4.0",
-    "rabbitmq-3.10",
-    "rabbitmq-4.3",
-    "rocketmq-cluster",
-    "postgres",
-    "sqlite",
-]
+
+# A lane is tests that run one after another in one process, on a server that it starts for them. Tests
+# mostly wait, so a group with many is dealt into several lanes, of about three minutes each. Lanes start
+# in this order, so that no long one is left to run alone at the end.
+LANES = {
+    "rocketmq-cluster": 1,
+    "rocketmq": 3,
+    "rabbitmq-4.0": 2,
+    "rabbitmq-3.10": 2,
+    "rabbitmq-4.3": 6,
+    "chaos": 1,
+    "rabbitmq-cluster": 1,
+    "postgres": 3,
+    "redis": 2,
+}
 
 
 def pytest_addoption(parser):
@@ -49,14 +56,30 @@ def pytest_generate_tests(metafunc):
         applies = mark.kwargs.get("where", lambda target, names=mark.args: target.name in names)
         targets = [target for target in targets if applies(target)]
     # A process has servers of its own and runs one test at a time, so any test may kill them.
-    folder = metafunc.definition.path.parent.name
-    params = [pytest.param(t, id=t.name, marks=pytest.mark.xdist_group(t.lane(folder))) for t in targets]
+    params = [
+        pytest.param(t, id=t.name, marks=pytest.mark.xdist_group(t.server_key) if t.server_key else ())
+        for t in targets
+    ]
     metafunc.parametrize("target", params)
 
 
 def lane_of(item):
-    mark = item and item.get_closest_marker("xdist_group")
-    return mark.args[0] if mark else None
+    """pytest-xdist keeps together the tests with the same groups. A lane's number sorts before its name."""
+    return tuple(sorted({mark.args[0] for mark in item.iter_markers("xdist_group")})) if item else ()
+
+
+def deal_into_lanes(items):
+    turns = {(group,): cycle(range(count)) for group, count in LANES.items()}
+    for item in items:
+        if turn := turns.get(lane_of(item)):
+            item.add_marker(pytest.mark.xdist_group(str(next(turn))))
+
+
+def place_of(item):
+    if lane := lane_of(item):
+        return [*LANES, lane[-1]].index(lane[-1]), lane
+    # Of the rest, those that run a worker take longest.
+    return len(LANES) + (1 if "site" in item.fixturenames else 2), lane
 
 
 def needs_server(item):
@@ -65,12 +88,13 @@ def needs_server(item):
     return {"shared_server", "own_server"} & set(item.fixturenames)
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
     if not support.SERVERS_ALLOWED:  # Those that ask for one only as they run are skipped then.
         items[:] = [item for item in items if not needs_server(item)]
-    # Each lane's tests together, and the longest lanes first, so that none is left to run alone.
-    order = {lane: place for place, lane in enumerate(dict.fromkeys([*LONGEST_LANES, *map(lane_of, items)]))}
-    items.sort(key=lambda item: (lane_of(item) is None, order[lane_of(item)]))
+    if hasattr(config, "workerinput"):  # One process would gain nothing by starting a server again.
+        deal_into_lanes(items)
+    items.sort(key=place_of)
 
 
 class SharedServers(ExitStack):

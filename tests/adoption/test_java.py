@@ -11,7 +11,8 @@ import pytest
 from tests.support import declare
 from tests.targets import with_options
 
-pytestmark = pytest.mark.targets("rabbitmq-4.3")
+# In one lane, so that the program is compiled once.
+pytestmark = [pytest.mark.targets("rabbitmq-4.3"), pytest.mark.xdist_group("java")]
 
 SOURCE = Path(__file__).parent / "java"
 

@@ -1,20 +1,15 @@
-import os
-
 import pytest
 
 from chaos.run import run
 from chaos.scenarios import SHORT
-from harness import NoEngine
+from tests.support import skip_without_engine
 
 
+@pytest.mark.xdist_group("chaos")
 @pytest.mark.timeout(600)
 def test_the_promises_hold_through_a_few_faults(tmp_path):
-    try:
+    with skip_without_engine():
         result = run(SHORT, seed=1, folder=tmp_path / "short")
-    except NoEngine as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(f"needs a real server, and {error}")
     assert not {kind: cases[:5] for kind, cases in result.violations.items() if cases}
     assert result.figures["faults"] == len(SHORT.shuffled)
     assert result.figures["confirmed"] > 500

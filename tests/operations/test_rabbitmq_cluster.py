@@ -13,6 +13,7 @@ from tests.support import Site, declare, eventually
 from tests.targets import with_options
 
 
+@pytest.mark.xdist_group("rabbitmq-cluster")
 @pytest.mark.timeout(600)
 async def test_a_cluster_that_grew(own_server, tmp_path, no_leaked_tasks, caplog):
     cluster = own_server(RabbitCluster(started=1))

@@ -13,10 +13,6 @@ class Target:
     crosses_processes = True
     keeps_confirmed_through_a_kill = True
 
-    def lane(self, folder):
-        """Tests in one lane run in one process, which saves starting their server again."""
-        return self.server_key or self.name
-
     def new_server(self):
         """A `harness.Server` that has not started, or None if the backend needs none."""
 
