@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from mqdelay import BlockingClient, Client, Outgoing, Topic, Worker
 from tests.support import Recorder, declare, eventually
+from tests.targets import on_each_kind, on_each_timer, on_each_version
 
 
 class Order(BaseModel):
@@ -31,6 +32,7 @@ async def test_a_message_arrives_as_it_was_published(site, mq):
     assert message.headers["paid"] is False
 
 
+@on_each_version
 async def test_bytes_pass_through_from_empty_to_the_limit(site, mq):
     topic = Topic("order", bytes)
     seen = await site.record("a", [topic])
@@ -39,6 +41,7 @@ async def test_bytes_pass_through_from_empty_to_the_limit(site, mq):
     assert sorted(await seen.wait_for(4)) == sorted(bodies)
 
 
+@on_each_version
 async def test_the_largest_id_and_headers_arrive(site, mq):
     seen = await site.record()
     headers = {f"{n:02}": "é" * 63 for n in range(64)}
@@ -47,6 +50,7 @@ async def test_the_largest_id_and_headers_arrive(site, mq):
     assert (seen.messages[0].id, seen.messages[0].headers) == ("é'" * 85, headers)
 
 
+@on_each_timer
 async def test_equal_messages_stay_apart_even_under_one_id(site, mq):
     seen = await site.record()
     receipts = await mq.publish_many(Outgoing("order", "same", delay="100ms") for _ in range(3))
@@ -65,6 +69,7 @@ async def test_each_group_gets_a_copy_and_its_workers_share_it(site, mq):
 
 
 @pytest.mark.names(topics=["orders", "eu.orders", "eu-orders", "b.orders", "Orders"], groups=["a", "a.b"])
+@on_each_kind
 async def test_similar_names_do_not_cross(site, mq):
     a = await site.record("a", ["orders", "b.orders", "eu-orders"])
     ab = await site.record("a.b", ["orders", "eu.orders"])
@@ -88,6 +93,7 @@ async def test_what_fell_due_before_any_worker_goes_to_the_first_group(site):
     assert await second.wait_for(1) == ["for someone else"]
 
 
+@on_each_timer
 async def test_a_group_that_starts_during_the_delay_gets_the_message(site, mq):
     first = await site.record("a")
     receipts = await mq.publish_many(Outgoing("order", 0, delay=f"{2**n}s") for n in range(1, 7))
@@ -100,6 +106,7 @@ async def test_a_group_that_starts_during_the_delay_gets_the_message(site, mq):
     await eventually(both_have_it, 120)
 
 
+@on_each_kind
 async def test_a_group_keeps_its_copy_while_its_workers_are_down(site, mq):
     down = Recorder("b")
     async with down.worker.running(mq):
@@ -112,6 +119,7 @@ async def test_a_group_keeps_its_copy_while_its_workers_are_down(site, mq):
         assert await down.wait_for(1) == ["kept"]
 
 
+@on_each_kind
 async def test_a_declared_group_gets_its_copy_before_its_first_worker(site, mq):
     await declare(mq, "b")
     up = await site.record("a")
@@ -120,6 +128,7 @@ async def test_a_declared_group_gets_its_copy_before_its_first_worker(site, mq):
     assert await (await site.record("b")).wait_for(1) == ["kept"]
 
 
+@on_each_kind
 async def test_handlers_publish_through_their_message(site, mq):
     worker, threads = Worker("a"), []
 
@@ -135,6 +144,7 @@ async def test_handlers_publish_through_their_message(site, mq):
     assert threads != [threading.main_thread()]
 
 
+@on_each_kind
 async def test_one_blocking_client_serves_many_threads(site):
     seen = await site.record()
 

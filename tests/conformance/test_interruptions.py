@@ -8,12 +8,14 @@ import pytest
 from harness import Proxy
 from mqdelay import Outgoing
 from tests.support import dead_letters, declare, eventually, wait_for_dead
+from tests.targets import on_each_version
 
 pytestmark = pytest.mark.targets(where=lambda target: target.crosses_processes)
 one_of_each_kind = pytest.mark.targets("rabbitmq-4.3", "postgres", "redis", "rocketmq")
 
 
 @pytest.mark.timeout(400)
+@on_each_version
 async def test_a_message_that_kills_the_process_dies_alone(site, mq):
     await declare(mq, "a", "order")
     await declare(mq, "a", "other")

@@ -9,6 +9,7 @@ import pytest
 from mqdelay import Client, Outgoing, Reject, Retry
 from mqdelay._model.envelope import Inbox
 from tests.support import declare, eventually, wait_for_dead
+from tests.targets import on_each_kind, on_each_version
 
 
 async def replay_all(mq):
@@ -47,6 +48,7 @@ async def test_a_message_is_moved_later_or_sooner(site, mq):
     assert sorted(await seen.up_to_now(mq)) == ["moved later", "moved sooner"]
 
 
+@on_each_kind
 async def test_cancelling_an_unknown_key_does_nothing_now_or_later(site, mq):
     seen = await site.record()
     await mq.cancel("order", key="7")
@@ -57,6 +59,7 @@ async def test_cancelling_an_unknown_key_does_nothing_now_or_later(site, mq):
     assert await seen.wait_for(2) == ["first", "second"]
 
 
+@on_each_version
 async def test_the_last_of_a_batch_wins(site, mq):
     await mq.publish_many(Outgoing("order", n, key=str(n % 3), delay="100ms") for n in range(900))
     seen = await site.record()
@@ -64,6 +67,7 @@ async def test_the_last_of_a_batch_wins(site, mq):
     assert sorted(await seen.up_to_now(mq)) == [897, 898, 899]
 
 
+@on_each_version
 async def test_racing_publishes_leave_exactly_one(site, mq):
     rivals = [mq, await site.client(), await site.client()]
     for key in range(20):
@@ -73,6 +77,7 @@ async def test_racing_publishes_leave_exactly_one(site, mq):
     assert sorted(await seen.up_to_now(mq)) == list(range(20))
 
 
+@on_each_kind
 async def test_publishing_again_under_the_same_id_replaces_too(site, mq):
     receipt = await mq.publish("order", "first", key="7")
     await mq.publish("order", "again", key="7", id=receipt.id)
@@ -82,6 +87,7 @@ async def test_publishing_again_under_the_same_id_replaces_too(site, mq):
 
 
 @pytest.mark.parametrize("change", ["cancel", "replace"])
+@on_each_kind
 async def test_a_retry_never_outlives_a_change_made_during_its_attempt(site, mq, change):
     async def act(message):
         if message.body == "old":
@@ -101,6 +107,7 @@ async def test_a_retry_never_outlives_a_change_made_during_its_attempt(site, mq,
     assert await seen.up_to_now(mq, "500ms") == expected
 
 
+@on_each_kind
 async def test_a_keyed_message_is_retried_like_any_other(site, mq):
     def act(message):
         if message.attempt < 3:
@@ -113,6 +120,7 @@ async def test_a_keyed_message_is_retried_like_any_other(site, mq):
     assert await other.wait_for(1) == [1]
 
 
+@on_each_kind
 async def test_a_cancel_reaches_a_message_that_a_worker_has_read_ahead(site, mq):
     go = asyncio.Event()
     seen = await site.record(
@@ -129,6 +137,7 @@ async def test_a_cancel_reaches_a_message_that_a_worker_has_read_ahead(site, mq)
     assert "cancelled" not in await seen.up_to_now(mq)
 
 
+@on_each_kind
 async def test_a_replay_runs_only_if_nothing_has_superseded_it(site, mq):
     def act(message):
         if broken:
@@ -151,6 +160,7 @@ async def test_a_replay_runs_only_if_nothing_has_superseded_it(site, mq):
 
 @pytest.mark.targets(where=lambda target: target.server_key and target.keeps_confirmed_through_a_kill)
 @pytest.mark.timeout(400)
+@on_each_version
 async def test_a_cancel_from_another_process_survives_a_kill_of_the_server(site, mq, server):
     await declare(mq)
     await mq.publish_many(Outgoing("order", key, key=key, delay="1s") for key in ["paid", "unpaid"])

@@ -18,6 +18,7 @@ from mqdelay import (
     Unavailable,
 )
 from tests.support import Recorder, eventually, insist
+from tests.targets import on_each_kind, on_each_timer, on_each_version
 
 pytestmark = pytest.mark.targets(where=lambda target: target.server_key)
 
@@ -27,6 +28,7 @@ def proxy(site):
     return site.enter_context(Proxy(site.url))
 
 
+@on_each_kind
 async def test_what_was_reported_not_sent_never_goes_out(site, mq, proxy):
     seen = await site.record()
     proxy.refuse()
@@ -42,6 +44,7 @@ async def test_what_was_reported_not_sent_never_goes_out(site, mq, proxy):
 
 
 @pytest.mark.parametrize("fault", ["refuse", "stall"])
+@on_each_kind
 async def test_connecting_to_a_dead_server_fails_rather_than_hangs(proxy, fault):
     getattr(proxy, fault)()
     with pytest.raises(Unavailable):
@@ -49,6 +52,7 @@ async def test_connecting_to_a_dead_server_fails_rather_than_hangs(proxy, fault)
             pass
 
 
+@on_each_kind
 async def test_a_silent_server_leaves_the_outcome_unknown(site, mq, proxy):
     seen = await site.record()
     stalled = await site.client(proxy.url, timeout="2s")
@@ -63,6 +67,7 @@ async def test_a_silent_server_leaves_the_outcome_unknown(site, mq, proxy):
     await eventually(lambda: failure.value.id in [message.id for message in seen.messages])
 
 
+@on_each_kind
 async def test_a_failed_batch_gives_each_outcome(site, proxy):
     stalled = await site.client(proxy.url, timeout="2s")
     await insist(lambda: stalled.publish("order", "before"))
@@ -76,6 +81,7 @@ async def test_a_failed_batch_gives_each_outcome(site, proxy):
     assert (type(outcomes[0]), type(outcomes[-1])) == (OutcomeUnknown, NotSent)
 
 
+@on_each_version
 async def test_a_cut_in_mid_handler_brings_the_same_id_again(site, mq, proxy):
     def act(message):
         if len(seen.messages) == 1:
@@ -93,6 +99,7 @@ async def test_a_cut_in_mid_handler_brings_the_same_id_again(site, mq, proxy):
     await eventually(lambda: seen.worker.healthy)
 
 
+@on_each_timer
 async def test_a_worker_resumes_after_a_silent_stall(site, mq, proxy):
     seen = await site.record(url=proxy.url)
     proxy.stall()

@@ -11,6 +11,7 @@ from mqdelay import Outgoing, Reject, Retry, Snooze, Topic, Unavailable
 from mqdelay.admin import Admin
 from mqdelay.hooks import Hook
 from tests.support import Recorder, dead_letters, eventually, wait_for_dead
+from tests.targets import on_each_kind, on_each_timer, on_each_version
 
 
 def fail_until(attempt):
@@ -44,6 +45,7 @@ async def test_five_retries_with_the_same_wait_all_arrive(site, mq):
     assert [message.attempt for message in seen.messages] == [1, 2, 3, 4, 5, 6]
 
 
+@on_each_timer
 async def test_a_retry_waits_as_long_as_it_asks(site, mq):
     failed_at = []
 
@@ -58,6 +60,7 @@ async def test_a_retry_waits_as_long_as_it_asks(site, mq):
     assert failed_at[0] + timedelta(milliseconds=500) <= seen.messages[1].due_at <= failed_at[1]
 
 
+@on_each_kind
 async def test_a_snooze_uses_no_attempt(site, mq):
     def act(message):
         if len(seen.messages) < 4:
@@ -69,6 +72,7 @@ async def test_a_snooze_uses_no_attempt(site, mq):
     assert [message.attempt for message in seen.messages] == [1, 1, 1, 1]
 
 
+@on_each_version
 async def test_the_last_failure_goes_to_dead_letters_and_stays(site, mq):
     await site.record("a", act=fail_until(99), retry=["20ms"])
     other = await site.record("b")
@@ -82,6 +86,7 @@ async def test_the_last_failure_goes_to_dead_letters_and_stays(site, mq):
     assert await wait_for_dead(mq, 1) == [letter]
 
 
+@on_each_version
 async def test_any_error_text_can_be_stored(site, mq, caplog):
     caplog.set_level("CRITICAL", "mqdelay")  # pytest-xdist cannot report a log with a lone surrogate.
 
@@ -94,6 +99,7 @@ async def test_any_error_text_can_be_stored(site, mq, caplog):
     assert letter.error.startswith("Reject: ") and letter.error.endswith("éé")
 
 
+@on_each_kind
 async def test_a_handler_that_overruns_its_timeout_has_failed(site, mq):
     await site.record(act=lambda message: asyncio.sleep(600), timeout="50ms", retry=[])
     await mq.publish("order", 1)
@@ -101,6 +107,7 @@ async def test_a_handler_that_overruns_its_timeout_has_failed(site, mq):
     assert letter.error == "TimeoutError: the handler ran past its timeout of 0.05s"
 
 
+@on_each_kind
 async def test_unreadable_payloads_are_kept_intact_and_the_next_one_runs(site, mq):
     seen = await site.record("a", [Topic("order", int)])
     bad = [b"{not json", b'"a string"', b"\xff\xfe", b"[" * 100_000]
@@ -113,6 +120,7 @@ async def test_unreadable_payloads_are_kept_intact_and_the_next_one_runs(site, m
     assert all("does not fit topic 'order'" in letter.error and letter.attempts == 1 for letter in letters)
 
 
+@on_each_version
 async def test_a_dead_letter_is_dropped_replayed_to_its_group_or_left(site, mq):
     broken = True
     seen = await site.record("a", act=lambda message: reject(message) if broken else None)
@@ -133,6 +141,7 @@ async def test_a_dead_letter_is_dropped_replayed_to_its_group_or_left(site, mq):
 
 
 @pytest.mark.parametrize("error", [RuntimeError("boom"), Reject("boom")])
+@on_each_kind
 async def test_a_failure_after_replacing_its_own_key_is_reported_as_withdrawn(site, mq, caplog, error):
     runs = []
 
@@ -153,6 +162,7 @@ async def test_a_failure_after_replacing_its_own_key_is_reported_as_withdrawn(si
     assert await dead_letters(mq) == []
 
 
+@on_each_kind
 async def test_the_first_due_time_survives_a_retry_a_snooze_and_a_replay(site, mq):
     endings = [Retry("20ms"), Snooze("20ms"), Reject()]
 
@@ -170,6 +180,7 @@ async def test_the_first_due_time_survives_a_retry_a_snooze_and_a_replay(site, m
     assert [message.first_due_at for message in [*seen.messages, *told]] == [at] * 5
 
 
+@on_each_kind
 async def test_a_stale_message_is_dropped_however_it_got_late(site, mq, caplog):
     def act(message):
         if message.body == "snoozed":

@@ -7,10 +7,12 @@ import pytest
 
 from mqdelay import Outgoing
 from tests.support import Recorder, dead_letters, declare, eventually
+from tests.targets import on_each_kind, on_each_version
 
 in_processes = pytest.mark.targets(where=lambda target: target.crosses_processes)
 
 
+@on_each_kind
 async def test_a_handler_finishes_within_the_grace_period(site, mq):
     finished = []
 
@@ -28,6 +30,7 @@ async def test_a_handler_finishes_within_the_grace_period(site, mq):
     assert await (await site.record()).up_to_now(mq) == []
 
 
+@on_each_version
 async def test_any_number_of_shutdowns_costs_no_attempt(site, mq):
     await declare(mq)
     await mq.publish_many(Outgoing("order", n) for n in range(3))
@@ -42,6 +45,7 @@ async def test_any_number_of_shutdowns_costs_no_attempt(site, mq):
     assert await dead_letters(mq) == []
 
 
+@on_each_version
 async def test_a_worker_that_turns_slow_gives_up_what_it_read_ahead(site, mq):
     def act(message):
         return asyncio.Event().wait() if message.body == "slow" else None
@@ -57,6 +61,7 @@ async def test_a_worker_that_turns_slow_gives_up_what_it_read_ahead(site, mq):
 
 
 @in_processes
+@on_each_kind
 async def test_sigterm_finishes_what_it_can_and_gives_back_the_rest(site, mq):
     worker = site.process("run", "tests.apps.journal:worker", "--grace", "3s")
     await mq.publish("order", {"sleep": 600})

@@ -6,6 +6,7 @@ import time
 from datetime import UTC, datetime, timedelta
 
 from mqdelay import Outgoing, Worker
+from tests.targets import on_each_kind, on_each_timer
 
 
 def clock_off_by(seconds):
@@ -41,6 +42,7 @@ async def test_a_short_delay_does_not_wait_behind_long_ones(site, mq):
     assert await seen.wait_for(1) == ["short"]
 
 
+@on_each_timer
 async def test_a_message_that_arrives_early_is_delayed_again_at_no_cost(site):
     seen = await site.record(retry=[])
     ahead = await site.client(clock=clock_off_by(2.5))
@@ -50,6 +52,7 @@ async def test_a_message_that_arrives_early_is_delayed_again_at_no_cost(site):
     assert [(m.id, m.attempt, m.due_at) for m in seen.messages] == [(receipt.id, 1, receipt.due_at)]
 
 
+@on_each_kind
 async def test_a_worker_with_a_slow_clock_is_late_by_it(site, mq):
     started, worker = [], Worker("a")
 
@@ -78,6 +81,7 @@ async def test_a_delay_is_relative_when_every_clock_but_the_servers_is_wrong(sit
     await asyncio.wait_for(started.wait(), 60)
 
 
+@on_each_kind
 async def test_a_stuck_topic_does_not_hold_up_another(site, mq):
     def stick(message):
         return asyncio.Event().wait() if message.topic == "order" else None

@@ -5,6 +5,18 @@ import pkgutil
 import secrets
 from contextlib import contextmanager
 
+import pytest
+
+OTHER_VERSIONS = {"rabbitmq-3.10", "rabbitmq-4.0", "valkey"}
+OTHER_TIMERS = {"wheel", "redis-expiry"}
+
+# For what a backend's own code decides.
+on_each_kind = pytest.mark.targets(where=lambda target: target.name not in OTHER_VERSIONS | OTHER_TIMERS)
+# For what the server decides too, such as its limits, its counts and its order.
+on_each_version = pytest.mark.targets(where=lambda target: target.name not in OTHER_TIMERS)
+# For what depends on how a backend learns that a message is due.
+on_each_timer = pytest.mark.targets(where=lambda target: target.name not in OTHER_VERSIONS)
+
 
 class Target:
     name = None
