@@ -148,6 +148,14 @@ class SendsCanary(Protocol):
 
 
 @runtime_checkable
+class Glances(Protocol):
+    """An `Admin` whose `stats` costs the server too much to call every few seconds."""
+
+    async def glance(self, named: Sequence[Inbox]) -> Stats:
+        """Count the named inboxes. `waiting` and `stalled` may be minutes old, and the rest incomplete."""
+
+
+@runtime_checkable
 class KeepsUnroutable(Protocol):
     """An `Admin` of a backend that delivers to the user's own exchanges."""
 

@@ -1,5 +1,7 @@
+import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 
 from mqdelay._contract.admin import Finding, KeptTally, Stats
 from mqdelay._contract.delivery import Delivery
@@ -18,6 +20,8 @@ from mqdelay.backends.rabbitmq.inspection.probe import Probe
 from mqdelay.backends.rabbitmq.inspection.reading_lock import reading_lock
 from mqdelay.backends.rabbitmq.topology.resources import to_dead
 
+_UNLISTED_TOTALS_SECONDS = 300
+
 
 class RabbitAdmin:
     def __init__(self, broker: Broker) -> None:
@@ -25,6 +29,8 @@ class RabbitAdmin:
         self._connector = broker.inspecting
         self._management = broker.management
         self._topology = broker.router.topology
+        self._totals: Stats | None = None
+        self._totals_until = 0.0
 
     async def inboxes(self, named: Sequence[Inbox] = ()) -> Sequence[Inbox]:
         async with Probe(self._connector) as probe:  # If the broker is down, that is the error to give.
@@ -41,6 +47,19 @@ class RabbitAdmin:
         async with Probe(self._connector) as probe:
             stats = await counts.count_namespace(probe, self._management, self._topology, named)
             return await with_kept(stats, probe, self._management, self._topology)
+
+    async def glance(self, named: Sequence[Inbox]) -> Stats:
+        async with Probe(self._connector) as probe:
+            if self._totals and time.monotonic() < self._totals_until:
+                groups = [await counts.count_inbox(probe.queue, self._topology, inbox) for inbox in named]
+                return replace(self._totals, groups=list(filter(None, groups)))
+            stats = await counts.count_namespace(
+                probe, self._management, self._topology, named, only_named=True
+            )
+        # With no list of queues every rung is asked for, and the broker logs an error for each unused one.
+        if stats.parked is None:
+            self._totals, self._totals_until = stats, time.monotonic() + _UNLISTED_TOTALS_SECONDS
+        return stats
 
     async def settle_kept(self, exchange: str, keys: str, *, discard: bool) -> KeptTally:
         kept = KeptMessages(self._broker, exchange)

@@ -106,7 +106,7 @@ async def count_inbox(
 
 
 async def count_namespace(
-    probe: Probe, management: Management, topology: Topology, named: Sequence[Inbox]
+    probe: Probe, management: Management, topology: Topology, named: Sequence[Inbox], only_named: bool = False
 ) -> Stats:
     try:
         listed = await list_queues(management, "messages_delayed", "messages_dlx")
@@ -128,9 +128,11 @@ async def count_namespace(
         seen = await probe.queue(queue, trust_zero=True)
         return seen._replace(ready=None) if queue in hiding else seen
 
-    inboxes = sorted(named) if listed is None else inboxes_among(topology, listed)
+    if listed is None or only_named:
+        inboxes, topics = sorted(named), {inbox.topic for inbox in named}
+    else:
+        inboxes, topics = inboxes_among(topology, listed), set(suffixes(topology, "unclaimed", listed))
     locks = {topology.name(to_dead(inbox)): lock_name(topology, inbox) for inbox in inboxes}
-    topics = {inbox.topic for inbox in named} if listed is None else suffixes(topology, "unclaimed", listed)
     groups = [group for inbox in inboxes if (group := await count_inbox(look, topology, inbox))]
     unclaimed = {topic: (await look(topology.unclaimed(topic).name)).ready for topic in sorted(topics)}
     unsorted = (await look(topology.parked)).ready
