@@ -8,7 +8,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple, Protocol, Self, cast, runtime_checkable
 
-from mqdelay._contract.admin import Stats
+from mqdelay._contract.admin import Glances, Stats
 from mqdelay._model.envelope import Inbox
 from mqdelay._runtime.supervision import BackgroundLoop
 from mqdelay._worker.worker import Worker, running_on
@@ -137,7 +137,9 @@ async def _count_messages(workers: Sequence[Worker]) -> list[Sample]:
         own = {
             Inbox(one.group, topic) for one in workers if running_on(one) is session for topic in one.topics
         }
-        samples += _samples_of(await session.use().admin.stats(sorted(own), estimate=True), own)
+        admin = session.use().admin
+        count = admin.glance if isinstance(admin, Glances) else partial(admin.stats, estimate=True)
+        samples += _samples_of(await count(sorted(own)), own)
     return samples
 
 

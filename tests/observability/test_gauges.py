@@ -11,10 +11,12 @@ from mqdelay import Outgoing, Reject
 from mqdelay._client.client import session_of
 from mqdelay._worker import stalls
 from mqdelay.admin import Admin, _doctor
+from mqdelay.backends.rabbitmq.inspection.probe import Probe
 from mqdelay.monitoring import _gauges, serving
 from mqdelay.outbox import Outbox, Relay
 from tests.observability.test_serving import get
-from tests.support import Recorder, eventually, wait_for_dead
+from tests.operations.helpers import managed
+from tests.support import Recorder, declare, eventually, wait_for_dead
 
 INBOX = '{group="a",topic="order"}'
 
@@ -94,6 +96,22 @@ async def test_many_scrapes_cost_one_count(mq, monkeypatch):
                     series[f"mqdelay_ready{INBOX}"] == series['mqdelay_ready{group="b",topic="order"}'] == 0
                 )
     assert calls == [1]
+
+
+@pytest.mark.targets("rabbitmq-4.3")
+async def test_rabbitmq_is_asked_only_about_the_workers_own_queues(site, server, mq, restless, monkeypatch):
+    await declare(mq, "b", "other")
+    asked, ask = [], Probe.queue
+    monkeypatch.setattr(
+        Probe, "queue", lambda self, name, **how: asked.append(name) or ask(self, name, **how)
+    )
+    for url in (managed(site.url, server), site.url):
+        async with serving(0, watch=[(await site.record(url=url)).worker]) as port:
+            await shows(port, {f"mqdelay_ready{INBOX}": 0})
+            asked.clear()
+            await asyncio.sleep(0.1)
+            await scrape(port)
+        assert asked and not [name for name in asked if "other" in name or ".wait." in name]
 
 
 @pytest.mark.targets("redis")
