@@ -55,18 +55,28 @@ async def test_queues_in_use_outlive_a_policy_that_no_sender_can_read(site, queu
 
 
 @pytest.mark.targets(*LADDERS)
-async def test_renewing_leaves_a_rung_as_it_was_even_when_senders_race(site, queues, monkeypatch):
+async def test_renewing_keeps_a_rungs_order_even_when_senders_race(site, queues, monkeypatch):
+    async def renew_by_sending():
+        await asyncio.sleep(0.6)
+        for send in senders:
+            await send("later", HOUR_MS)
+
     await listen(site)
     monkeypatch.setattr(renewals, "_LONGEST_GAP_SECONDS", 0.6)
-    senders = [await SENDERS[name](site, "1m") for name in ("client", "aio-pika", "pika", "celery")]
-    for label in ["one", "two", "three", "four"]:
-        await senders[2](label, HOUR_MS)  # With no priority, as the highest of them all.
-    for _ in range(3):
-        await asyncio.sleep(0.6)
-        await asyncio.gather(*(send("later", HOUR_MS) for send in senders))
-    await eventually(lambda: queues.waiting() == 16 and not any(".reading." in q for q in queues.names()))
-    first = [queues.take("mqdelay.wait.1h") for _ in range(4)]
-    assert [json.loads(body) for _, body in first] == ["one", "two", "three", "four"]
+    senders = [await SENDERS[name](site, "1m") for name in ("pika", "client", "aio-pika", "celery")]
+    for label in ["one", "two"]:
+        await senders[0](label, HOUR_MS)
+    await renew_by_sending()
+
+    rival, lock = queues.channel, "mqdelay.reading.wait.1h"  # In the middle of its own renewal.
+    await eventually(lambda: queues.waiting() == 6 and lock not in queues.names())
+    rival.queue_declare(lock, exclusive=True)
+    taken, _, _ = rival.basic_get("mqdelay.wait.1h")
+    await renew_by_sending()
+    rival.basic_nack(taken.delivery_tag, requeue=True)
+
+    await eventually(lambda: queues.waiting() == 10)
+    assert [json.loads(queues.take("mqdelay.wait.1h")[1]) for _ in range(2)] == ["one", "two"]
 
 
 @once
