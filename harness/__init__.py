@@ -2,9 +2,20 @@
 
 from .base import NoEngine, Server
 from .cluster import RabbitCluster
+from .mariadb import MariaDB
 from .postgres import Postgres
 from .proxy import Proxy
 from .rabbitmq import RabbitMQ
 from .redis import Redis, Valkey
 
-__all__ = ["NoEngine", "Postgres", "Proxy", "RabbitCluster", "RabbitMQ", "Redis", "Server", "Valkey"]
+__all__ = [
+    "MariaDB",
+    "NoEngine",
+    "Postgres",
+    "Proxy",
+    "RabbitCluster",
+    "RabbitMQ",
+    "Redis",
+    "Server",
+    "Valkey",
+]

@@ -4,7 +4,7 @@ import re
 from typing import Protocol, TypeAlias, runtime_checkable
 
 _SQLALCHEMY_SCHEME = re.compile(
-    r"(postgres(?:ql)?)\+(?:psycopg\w*|asyncpg|pg8000)|(sqlite)\+(?:aiosqlite|pysqlite)"
+    r"(postgres(?:ql)?)\+(?:psycopg\w*|asyncpg|pg8000)|(sqlite)\+(?:aiosqlite|pysqlite)|(mysql|mariadb)\+\w+"
 )
 _CELERY_SCHEMES = {"pyamqp": "amqp", "librabbitmq": "amqp"}
 # They tune SQLAlchemy's use of a driver, and say nothing about the database.
@@ -44,7 +44,7 @@ def clean_form(url: str) -> str:
     scheme, _, rest = url.strip().partition("://")
     scheme = scheme.lower()
     if sql := _SQLALCHEMY_SCHEME.fullmatch(scheme):
-        return f"{sql[1] or sql[2]}://{_without_driver_options(_with_spaces(rest), scheme)}"
+        return f"{sql[1] or sql[2] or sql[3]}://{_without_driver_options(_with_spaces(rest), scheme)}"
     return f"{_CELERY_SCHEMES.get(scheme, scheme)}://{rest}"
 
 

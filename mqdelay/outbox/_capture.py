@@ -13,9 +13,10 @@ from typing import Any
 
 from mqdelay._client.capture import Capture, OutboxWrite
 from mqdelay._contract.address import Address
+from mqdelay._runtime.coroutines import run_inline
 from mqdelay.backends.registry import module_for
 from mqdelay.outbox._drivers import Asyncpg, Django, Driver, SQLAlchemy
-from mqdelay.outbox._table import Table
+from mqdelay.outbox._table import MySQLTable, Table
 
 
 async def watch_for_commit(capture: Capture, driver: Driver, table: Table, write: OutboxWrite) -> None:
@@ -27,6 +28,8 @@ async def watch_for_commit(capture: Capture, driver: Driver, table: Table, write
         watch(driver.connection, partial(_listen, capture), write)
     elif isinstance(driver, Django) and driver.connection.in_atomic_block:
         _watch_django(capture, driver.connection, write)
+    elif isinstance(table, MySQLTable):
+        await _watch_mysql(capture, driver, table, write)
     else:
         await _leave_marker(capture, driver, table, write)
 
@@ -105,6 +108,29 @@ def _watch_django(capture: Capture, connection: Any, write: OutboxWrite) -> None
         capture.polls[write] = poll
 
 
+async def _watch_mysql(capture: Capture, driver: Driver, table: Table, write: OutboxWrite) -> None:
+    """mysqlclient forgets its password, so no second connection can look. `commit` itself has to."""
+    connection, marker = driver.connection, secrets.token_hex(16)
+    await driver.execute(table.insert_marker(marker))
+    [(ordinal,)] = await driver.execute(f"SELECT ordinal {_among(table.name, [marker])}")
+    if "commit" not in vars(connection):
+        marked: dict[str, OutboxWrite] = {}
+        real_commit = connection.commit
+
+        def commit() -> None:
+            standing = [rows for rows in marked if run_inline(driver.execute(f"SELECT 1 {rows}"))]
+            for rows in standing:
+                run_inline(driver.execute(f"DELETE {rows}"))
+            real_commit()
+            for rows in standing:
+                marked[rows].commit()
+            marked.clear()
+
+        vars(connection).update(commit=commit, _mqdelay_marked=marked)
+        capture.cleanup.callback(vars(connection).pop, "commit")
+    connection._mqdelay_marked[f"FROM {table.name} WHERE ordinal = {ordinal}"] = write
+
+
 class _Markers:
     """The markers that were left in one table. `take` says which of those that have ended were committed."""
 
@@ -121,19 +147,16 @@ class _Markers:
 async def _leave_marker(capture: Capture, driver: Driver, table: Table, write: OutboxWrite) -> None:
     marker = secrets.token_hex(16)
     take: partial[dict[str, bool]]
-    if driver.is_sqlite:
+    if driver.database == "sqlite":
         [(path,)] = await driver.execute(
             "SELECT CAST(file AS BLOB) FROM pragma_database_list WHERE name = 'main'"
         )
         take = partial(_take_from_sqlite, path or driver.connection, table.name)
     else:
         module_for(Address("postgresql://"))  # Names the extra if psycopg is missing.
-        [(transaction, schema)] = await driver.execute(
-            f"""SELECT txid_current(), CAST(CAST(relnamespace AS regnamespace) AS text)
-                FROM pg_class WHERE oid = to_regclass('{table.name}')"""
-        )
+        [(transaction,)] = await driver.execute("SELECT txid_current()")
         marker = f"{transaction} {marker}"
-        take = partial(_take_from_postgres, _conninfo(driver), f"{schema}.{table.name}")
+        take = partial(_take_from_postgres, _conninfo(driver), table.name)
     await driver.execute(table.insert_marker(marker))
     with capture.lock:
         capture.polls.setdefault(take.args, _Markers(take)).writes[marker] = write

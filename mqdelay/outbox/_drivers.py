@@ -8,20 +8,26 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import closing
+from importlib import import_module
 from typing import Any, TypeAlias
 
 from mqdelay._model.errors import InvalidArgument
+from mqdelay.outbox._sessions import connection_of
 
 Rows: TypeAlias = Sequence[Sequence[Any]]
 
+_NO_SUCH_SAVEPOINT = 1305
+
 
 class Driver(ABC):
-    is_sqlite = False
+    database = "postgresql"
+    """As in `TABLES`. With SQLAlchemy, it is known once the transaction is joined."""
     placeholder = "%s"
     """Formatted with the parameter's number."""
 
-    def __init__(self, connection: Any) -> None:
+    def __init__(self, connection: Any, beside: object = None) -> None:
         self.connection = connection
+        self.beside = beside
 
     @abstractmethod
     async def join_transaction(self) -> bool:
@@ -38,6 +44,19 @@ class Driver(ABC):
             if native.isolation_level is None or getattr(native, "autocommit", None) is True:
                 return False
             await self.execute(f"BEGIN {native.isolation_level}")  # As sqlite3 does before any write.
+        return True
+
+    async def _join_in_mysql(self, native: Any) -> bool:
+        if not (native.get_autocommit() if hasattr(native, "get_autocommit") else native.autocommit):
+            return True
+        # mysqlclient does not say whether a transaction is open. Outside one, a savepoint is gone at once.
+        await self.execute("SAVEPOINT mqdelay")
+        try:
+            await self.execute("RELEASE SAVEPOINT mqdelay")
+        except Exception as error:
+            if mysql_code(error) != _NO_SUCH_SAVEPOINT:
+                raise
+            return False
         return True
 
 
@@ -57,7 +76,7 @@ class _CursorDriver(Driver):
 
 
 class SQLite(_CursorDriver):
-    is_sqlite = True
+    database = "sqlite"
     placeholder = "?"
 
     async def join_transaction(self) -> bool:
@@ -82,10 +101,25 @@ class Psycopg2(Psycopg):
         return self.connection.cursor(cursor_factory=sys.modules["psycopg2.extensions"].cursor)
 
 
+class PyMySQL(_CursorDriver):
+    database = "mysql"
+    _cursors = "pymysql.cursors"
+
+    async def join_transaction(self) -> bool:
+        return await self._join_in_mysql(self.connection)
+
+    def _cursor(self) -> Any:
+        return self.connection.cursor(import_module(self._cursors).Cursor)
+
+
+class MySQLClient(PyMySQL):
+    _cursors = "MySQLdb.cursors"
+
+
 class Django(_CursorDriver):
-    def __init__(self, connection: Any) -> None:
+    def __init__(self, connection: Any, beside: object = None) -> None:
         super().__init__(connection)
-        self.is_sqlite = _is_sqlite(connection.vendor)
+        self.database = connection.vendor
 
     async def join_transaction(self) -> bool:
         return not self.connection.get_autocommit()
@@ -102,14 +136,18 @@ class SQLAlchemy(Driver):
         return _is_a(self.connection, "sqlalchemy.orm", "Session")
 
     async def join_transaction(self) -> bool:
-        self._current = current = self.connection.connection() if self.is_session else self.connection
-        self.is_sqlite = _is_sqlite(current.dialect.name)
+        self._current = current = (
+            connection_of(self.connection, self.beside) if self.is_session else self.connection
+        )
+        self.database = current.dialect.name
         self.placeholder = {"qmark": "?", "numeric_dollar": "${}"}.get(current.dialect.paramstyle, "%s")
         if not current.in_transaction():
             current.begin()  # As its first statement would.
-        if self.is_sqlite:
+        if self.database == "sqlite":
             return await self._join_in_sqlite(current.connection.driver_connection)
-        return not current.connection.dbapi_connection.autocommit
+        if self.database in ("mysql", "mariadb"):
+            return await self._join_in_mysql(current.connection.driver_connection)
+        return self.database != "postgresql" or not current.connection.dbapi_connection.autocommit
 
     async def execute(self, statement: str) -> Rows:
         result = self._current.exec_driver_sql(statement)
@@ -117,6 +155,26 @@ class SQLAlchemy(Driver):
 
     async def execute_many(self, statement: str, rows: Rows) -> None:
         self._current.exec_driver_sql(statement, [tuple(row) for row in rows])
+
+
+class Script(Driver):
+    """What `op.get_bind()` gives under `alembic upgrade --sql`. It prints statements, and cannot run them."""
+
+    def __init__(self, connection: Any, beside: object = None) -> None:
+        super().__init__(connection)
+        self.database = connection.dialect.name
+
+    async def join_transaction(self) -> bool:
+        raise InvalidArgument("a migration that is printed with --sql can only call create_table()")
+
+    async def execute(self, statement: str) -> Rows:
+        from sqlalchemy import text
+
+        self.connection.execute(text(statement))
+        return []
+
+    async def execute_many(self, statement: str, rows: Rows) -> None:
+        raise NotImplementedError
 
 
 class AsyncPsycopg(Driver):
@@ -155,6 +213,9 @@ _PLAIN: dict[tuple[str, str], type[Driver]] = {
     ("sqlite3", "Connection"): SQLite,
     ("psycopg", "Connection"): Psycopg,
     ("psycopg2.extensions", "connection"): Psycopg2,
+    ("pymysql.connections", "Connection"): PyMySQL,
+    ("MySQLdb.connections", "Connection"): MySQLClient,
+    ("sqlalchemy.engine.mock", "MockConnection"): Script,
     ("sqlalchemy.orm", "Session"): SQLAlchemy,
     ("sqlalchemy.engine", "Connection"): SQLAlchemy,
     ("django.db.backends.base.base", "BaseDatabaseWrapper"): Django,
@@ -165,19 +226,22 @@ _ASYNC: dict[tuple[str, str], type[Driver]] = {
     ("sqlalchemy.ext.asyncio", "AsyncSession"): SQLAlchemy,
     ("sqlalchemy.ext.asyncio", "AsyncConnection"): SQLAlchemy,
 }
+_SESSIONS = [("sqlalchemy.orm", "Session"), ("sqlalchemy.ext.asyncio", "AsyncSession")]
 
 
-def driver_for(connection: Any, *, is_async: bool) -> Driver:
+def driver_for(connection: Any, *, is_async: bool, beside: object = None) -> Driver:
     """Ask for each write: what a proxy stands for depends on the thread or the task."""
     if _is_a(connection, "django.utils.connection", "ConnectionProxy"):
-        connection = connection._connections[connection._alias]
+        connection = sys.modules["django.db"].connections[connection.alias]
     elif _is_a(connection, "sqlalchemy.orm", "scoped_session") or _is_a(
         connection, "sqlalchemy.ext.asyncio", "async_scoped_session"
     ):
         connection = connection()
+    if beside is not None and not any(_is_a(connection, *kind) for kind in _SESSIONS):
+        raise InvalidArgument("beside= chooses among the databases of a SQLAlchemy session: leave it out")
     for (module, name), driver in (_ASYNC if is_async else _PLAIN).items():
         if _is_a(connection, module, name):
-            return driver(connection)
+            return driver(connection, beside)
     raise InvalidArgument(_refusal(connection, is_async))
 
 
@@ -191,7 +255,7 @@ def _refusal(connection: object, is_async: bool) -> str:
         "psycopg"
         if is_async
         else "an Outbox takes SQLAlchemy's Session or Connection, Django's connection, or a connection of "
-        "sqlite3, psycopg or psycopg2"
+        "sqlite3, psycopg, psycopg2, PyMySQL or mysqlclient"
     )
     return f"{takes}, not a {kind}. Give it the one that your transaction runs on"
 
@@ -206,10 +270,9 @@ def _is_query(statement: str) -> bool:
     return statement.startswith("SELECT")
 
 
-def _is_sqlite(database: str) -> bool:
-    if database not in ("sqlite", "postgresql"):
-        raise InvalidArgument(f"the outbox needs PostgreSQL or SQLite, not {database}: publish with a client")
-    return database == "sqlite"
+def mysql_code(error: BaseException) -> object:
+    """Django's error has the driver's arguments, and SQLAlchemy's holds the driver's error."""
+    return next(iter(getattr(error, "orig", error).args), None)
 
 
 def _has_libpq_transaction(connection: Any) -> bool:

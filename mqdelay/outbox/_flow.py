@@ -7,12 +7,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from mqdelay._client.session import Session
+from mqdelay._model.clock import to_datetime
 from mqdelay._model.errors import InvalidArgument, MqdelayError, Refused, Unavailable, Unsupported
 from mqdelay._model.limits import WINDOW_BYTES, fit_error
 from mqdelay._runtime.deadlines import deadline
 from mqdelay._runtime.supervision import BackgroundLoop, Outage, any_crashed
 from mqdelay._runtime.tasks import cancel_and_wait, spawn
+from mqdelay.outbox._rows import Row
 from mqdelay.outbox._source import Claim, Failure, Settlement, Source
+from mqdelay.outbox._table import Info
+from mqdelay.outbox._weeding import weed
 
 _log = logging.getLogger("mqdelay")
 
@@ -26,6 +30,8 @@ _LEASE = 1.5
 _STOP_WITHIN = 2
 _REST_BETWEEN_SCANS = 4
 """In lengths of the last scan."""
+_PREPARE_EVERY = 30
+"""Seconds. A writer of an earlier release may make a table of its own at any time."""
 _HELD_UP = "The relay cannot use {}, so messages wait in the outbox"
 
 
@@ -37,7 +43,7 @@ class Flow:
         self._session = session
         self._source_trouble = Outage(_HELD_UP.format(source.address))
         self._target_trouble = Outage(_HELD_UP.format(session.address))
-        self._prepared = False
+        self._prepared_until = 0.0
         self._stopping = False
         self._wake = asyncio.Event()
         self._sending: dict[asyncio.Task[None], int] = {}
@@ -100,7 +106,7 @@ class Flow:
             await self._settle()
             wait_ms = await self._claim()
         except MqdelayError as error:
-            self._prepared = False
+            self._prepared_until = 0.0
             self._source_trouble.begin(error)
             raise
         self._source_trouble.end()
@@ -110,16 +116,16 @@ class Flow:
                 await self._wake.wait()
 
     async def _prepare(self) -> None:
-        if not self._prepared:
-            await self._source.prepare()
-            self._prepared = True
+        if (now := asyncio.get_running_loop().time()) >= self._prepared_until:
+            await self._source.prepare(_limits_of(self._session))
+            self._prepared_until = now + _PREPARE_EVERY
 
     async def _settle(self) -> None:
         if settlements := list(self._ended):
             await self._source.settle(settlements)
             del self._ended[: len(settlements)]
             for claim, failure in settlements:
-                if (successor := self._successors.pop(claim.seq, None)) and not failure:
+                if (successor := self._successors.pop(claim.ordinal, None)) and not failure:
                     self._unblocked.append(successor)
 
     async def _claim(self) -> int:
@@ -154,17 +160,16 @@ class Flow:
         timeout = self._session.timeout
         send_by = asyncio.get_running_loop().time() + timeout * _SEND_WITHIN
         claims = await self._source.claim(room, int(timeout * _LEASE * 1000), among)
-        superseded, successors = await self._source.weed(claims)
-        self._successors |= successors
-        for claim in claims:
-            if claim.seq in superseded and claim.operation.operation != "cancel":
-                # Sending it would let a worker start an overdue message just ahead of its cancel.
-                # A cancel is always sent, since the publish after it may be held up.
-                self._ended.append((claim, None))
-            else:
-                task = spawn(self._forward(claim, send_by), "relay's send")
-                self._sending[task] = len(claim.operation.body or b"")
-                task.add_done_callback(self._on_sent)
+        weeded = await weed(self._source, claims)
+        self._successors |= weeded.successors
+        self._ended += weeded.unsent
+        for claim, failure in weeded.unsent:
+            if failure and failure.wait_ms is None:
+                _report(claim, failure)
+        for claim in weeded.to_send:
+            task = spawn(self._forward(claim, send_by), "relay's send")
+            self._sending[task] = len(claim.row.body or b"")
+            task.add_done_callback(self._on_sent)
         return len(claims)
 
     def _on_sent(self, task: asyncio.Task[None]) -> None:
@@ -184,10 +189,12 @@ class Flow:
         self._ended.append((claim, failure))
 
     async def _send(self, claim: Claim) -> None:
-        session, operation = self._session, claim.operation
-        if operation.operation == "cancel":
-            return await session.cancel(operation.topic, operation.key or "")
-        envelope = operation.envelope()
+        session, row = self._session, claim.row
+        if row.operation == "cancel":
+            return await session.cancel(row.topic, row.message_key or "")
+        if row.operation == "reschedule":
+            return await self._reschedule(row)
+        envelope = row.envelope()
         try:
             session.check_supported(envelope)
             await session.send(envelope)
@@ -198,16 +205,52 @@ class Flow:
                     await session.cancel(envelope.topic, envelope.key)
             raise
 
+    async def _reschedule(self, row: Row) -> None:
+        assert row.message_key is not None and row.due_ms is not None
+        if not await self._session.reschedule(row.topic, row.message_key, None, to_datetime(row.due_ms)):
+            text = "No message waits under key %r on %s, so the outbox's reschedule moved nothing"
+            _log.warning(text, row.message_key, row.topic, extra=_fields(row))
+
     def _failure(self, claim: Claim, error: Exception) -> Failure:
         text = fit_error("its claim ran out" if isinstance(error, TimeoutError) else str(error))
-        is_outage = isinstance(error, MqdelayError | TimeoutError) and not isinstance(
+        wait_ms = 250 << min(claim.failures, 10)
+        if isinstance(error, MqdelayError | TimeoutError) and not isinstance(
             error, Unsupported | Refused | InvalidArgument
-        )
-        if is_outage:
+        ):
             self._target_trouble.begin(text)
-        elif text != claim.error:
-            row = claim.operation
-            fields = {"topic": row.topic_name, "message_id": row.id, "key": row.key}
-            _log.error("The outbox keeps %s, and will try it again: %s", row, text, extra=fields)
-        longest_ms = _LONGEST_WAIT_IN_OUTAGE_MS if is_outage else _LONGEST_WAIT_AFTER_REFUSAL_MS
-        return Failure(text, min(longest_ms, 250 << min(claim.failures, 10)))
+            return Failure(text, min(wait_ms, _LONGEST_WAIT_IN_OUTAGE_MS))
+        # A move that the backend cannot make must not hold up a cancel of the message, which still waits.
+        is_final = (
+            claim.row.operation == "reschedule"
+            and isinstance(error, Unsupported | InvalidArgument)
+            and not _limits_of(self._session).keys_refusal
+        )
+        failure = Failure(text, None if is_final else min(wait_ms, _LONGEST_WAIT_AFTER_REFUSAL_MS), True)
+        if is_final or text != claim.error:
+            _report(claim, failure)
+        return failure
+
+
+def _limits_of(session: Session) -> Info:
+    guarantees = session.backend.guarantees
+    try:
+        _ = session.backend.keys
+        keys_refusal = guarantees.keys_refusal
+    except Unsupported as error:
+        keys_refusal = str(error)
+    longest_ms = guarantees.max_delay_ms
+    return Info(
+        max_delay_ms=longest_ms,
+        max_keyed_delay_ms=min(longest_ms, guarantees.max_keyed_delay_ms),
+        keys_refusal=keys_refusal,
+    )
+
+
+def _report(claim: Claim, failure: Failure) -> None:
+    fate = "has set it aside" if failure.wait_ms is None else "will try it again"
+    text = "The outbox keeps %s, in row %d, and %s: %s"
+    _log.error(text, claim.row, claim.ordinal, fate, failure.error, extra=_fields(claim.row))
+
+
+def _fields(row: Row) -> dict[str, object]:
+    return {"topic": row.topic, "message_id": row.id, "key": row.message_key}

@@ -1,25 +1,26 @@
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from contextvars import copy_context
 from datetime import datetime
+from functools import partial
 from typing import Any, TypeVar
 
 from mqdelay._client import capture
-from mqdelay._client.capture import Cancel, OutboxWrite
-from mqdelay._model.clock import Clock
+from mqdelay._client.capture import Cancel, Change, OutboxWrite, Reschedule
+from mqdelay._model.clock import Clock, system_time_ns
 from mqdelay._model.durations import Duration
 from mqdelay._model.envelope import Envelope
-from mqdelay._model.limits import HeaderValue, Key, to_key
-from mqdelay._model.outgoing import Outgoing, publishing, receipt_for, seal, seal_all
+from mqdelay._model.errors import InvalidArgument
+from mqdelay._model.limits import HeaderValue, Key, check_namespace, to_key
+from mqdelay._model.outgoing import Outgoing, due_time, publishing, receipt_for, seal, seal_all
 from mqdelay._model.receipt import Receipt
 from mqdelay._model.topic import Topic, as_topic
 from mqdelay._runtime.coroutines import run_inline
 from mqdelay.hooks import Hook
 from mqdelay.outbox._capture import watch_for_commit
 from mqdelay.outbox._drivers import Driver, SQLAlchemy, driver_for
-from mqdelay.outbox._table import Operation, Table
-from mqdelay.outbox._writing import insert, prepare
+from mqdelay.outbox._rows import Row
+from mqdelay.outbox._writing import check_supported, create, insert, prepare
 
 T = TypeVar("T")
 
@@ -31,49 +32,65 @@ class _BaseOutbox:
         self,
         connection: object,
         *,
+        beside: object = None,
         namespace: str = "mqdelay",
         hooks: Iterable[Hook] = (),
-        clock: Callable[[], int] = time.time_ns,
+        clock: Callable[[], int] = system_time_ns,
     ) -> None:
         self._connection = connection
-        self._table = Table(namespace)
+        self._beside = beside
+        self._namespace = check_namespace(namespace)
         self._hooks = tuple(hooks)
-        self._clock = Clock(clock)
+        self._own_clock = Clock(clock)
         self._driver()  # Refuses a wrong connection here, not at the first write.
 
+    @property
+    def _clock(self) -> Clock:
+        return capture.active.clock if capture.active else self._own_clock
+
     def _driver(self) -> Driver:
-        return driver_for(self._connection, is_async=self._is_async)
+        return driver_for(self._connection, is_async=self._is_async, beside=self._beside)
 
     def _seal(self, message: Outgoing[Any]) -> Envelope:
-        return seal(message, capture.active.clock if capture.active else self._clock)
+        return seal(message, self._clock)
 
-    async def _write_with(
-        self, driver: Driver, envelopes: Sequence[Envelope], cancels: Sequence[Cancel]
-    ) -> list[Receipt]:
-        await prepare(driver, self._table)
+    def _move(
+        self, topic: Topic[Any] | str, key: Key, delay: Duration | None, at: datetime | None
+    ) -> Reschedule:
+        if delay is None and at is None:
+            raise InvalidArgument("give the new time as delay= or at=; delay='0s' means now")
+        return Reschedule(as_topic(topic).name, to_key(key), due_time(delay, at, self._clock))
+
+    async def _create_with(self, driver: Driver) -> None:
+        await create(driver, self._namespace)
+
+    async def _write_with(self, changes: Sequence[Change], driver: Driver) -> list[Receipt]:
+        table, info = await prepare(driver, self._namespace)
+        for change in changes:
+            if capture.active:
+                capture.active.check(change)
+            else:
+                check_supported(change, info, self._clock)
+        envelopes = [change for change in changes if isinstance(change, Envelope)]
         # Every hook runs before the first insert, so that a bad header from one writes nothing.
         with ExitStack() as observed:
             for envelope in envelopes if self._hooks else ():
                 _enter_apart(observed, publishing(envelope, self._hooks))
-            if envelopes or cancels:
-                await self._store(driver, envelopes, cancels)
+            if changes and capture.active:
+                await watch_for_commit(capture.active, driver, table, OutboxWrite(changes))
+            elif changes:
+                now_ms = self._clock.now_ms()
+                await insert(driver, table, [Row.of(change, now_ms) for change in changes])
         return [receipt_for(envelope) for envelope in envelopes]
-
-    async def _store(self, driver: Driver, envelopes: Sequence[Envelope], cancels: Sequence[Cancel]) -> None:
-        if capture.active:
-            await watch_for_commit(capture.active, driver, self._table, OutboxWrite([*envelopes, *cancels]))
-        else:
-            now_ms = self._clock.now_ms()
-            rows = [Operation.publish(envelope, now_ms) for envelope in envelopes]
-            await insert(driver, self._table, rows + [Operation("cancel", *cancel) for cancel in cancels])
 
 
 class Outbox(_BaseOutbox):
     """A client's methods, as writes in your transaction. A `Relay` sends them once you commit.
 
     `connection` is what your transaction runs on: SQLAlchemy's `Session` or `Connection`, Django's
-    `connection`, or a connection of sqlite3, psycopg or psycopg2. The database is PostgreSQL or SQLite.
-    In autocommit mode a transaction must be open, as inside Django's `transaction.atomic()`.
+    `connection`, or a connection of sqlite3, psycopg, psycopg2, PyMySQL or mysqlclient. The database is
+    PostgreSQL, MySQL, MariaDB or SQLite. In autocommit mode a transaction must be open, as inside Django's
+    `transaction.atomic()`. For a session with several databases, `beside` is a model in the one to use.
 
     `namespace` chooses the table, and the relay needs the same one in its URL. `hooks` see each publish
     as it is written, not as it is relayed. `clock` returns nanoseconds since the epoch.
@@ -117,14 +134,28 @@ class Outbox(_BaseOutbox):
 
         It takes effect when the relay sends it, so a handler should still check your own state.
         """
-        self._write(cancels=[_cancel(topic, key)])
+        self._write([_cancel(topic, key)])
+
+    def reschedule(
+        self, topic: Topic[Any] | str, *, key: Key, delay: Duration | None = None, at: datetime | None = None
+    ) -> None:
+        """Move the message that waits under `key`, if the transaction commits. See `Client.reschedule`.
+
+        It takes effect when the relay sends it, so it cannot say whether a message was waiting. RabbitMQ and
+        RocketMQ can only postpone: the relay reports an earlier time as a refused row.
+        """
+        self._write([self._move(topic, key, delay, at)])
 
     def create_table(self) -> None:
-        """For a migration, which must then commit. Otherwise the first write or relay creates the table."""
-        self._write()
+        """Create the table, or upgrade an earlier release's. Call it in a migration, which must then commit.
 
-    def _write(self, envelopes: Sequence[Envelope] = (), cancels: Sequence[Cancel] = ()) -> list[Receipt]:
-        return run_inline(self._write_with(self._driver(), envelopes, cancels))
+        Otherwise the first relay does so, or the first write, except on MySQL. There, creating a table
+        commits whatever transaction is open.
+        """
+        run_inline(self._create_with(self._driver()))
+
+    def _write(self, changes: Sequence[Change]) -> list[Receipt]:
+        return run_inline(self._write_with(changes, self._driver()))
 
 
 class AsyncOutbox(_BaseOutbox):
@@ -162,23 +193,30 @@ class AsyncOutbox(_BaseOutbox):
 
     async def cancel(self, topic: Topic[Any] | str, *, key: Key) -> None:
         """Withdraw the topic's message with this key, if the transaction commits. See `Outbox.cancel`."""
-        await self._write(cancels=[_cancel(topic, key)])
+        await self._write([_cancel(topic, key)])
+
+    async def reschedule(
+        self, topic: Topic[Any] | str, *, key: Key, delay: Duration | None = None, at: datetime | None = None
+    ) -> None:
+        """Move the message that waits under `key`, if the transaction commits. See `Outbox.reschedule`."""
+        await self._write([self._move(topic, key, delay, at)])
 
     async def create_table(self) -> None:
-        """For a migration, which must then commit. Otherwise the first write or relay creates the table."""
-        await self._write()
+        """Create the table, or upgrade an earlier release's. See `Outbox.create_table`."""
+        await self._run(self._create_with)
 
-    async def _write(
-        self, envelopes: Sequence[Envelope] = (), cancels: Sequence[Cancel] = ()
-    ) -> list[Receipt]:
+    async def _write(self, changes: Sequence[Change]) -> list[Receipt]:
+        return await self._run(partial(self._write_with, changes))
+
+    async def _run(self, work: Callable[[Driver], Coroutine[Any, Any, T]]) -> T:
         driver = self._driver()
         if not isinstance(driver, SQLAlchemy):
-            return await self._write_with(driver, envelopes, cancels)
+            return await work(driver)
         # SQLAlchemy's async objects wrap plain ones, and `run_sync` turns their waits into awaits.
-        receipts: list[Receipt] = await driver.connection.run_sync(
-            lambda plain: run_inline(self._write_with(SQLAlchemy(plain), envelopes, cancels))
+        result: T = await driver.connection.run_sync(
+            lambda plain: run_inline(work(SQLAlchemy(plain, self._beside)))
         )
-        return receipts
+        return result
 
 
 def _cancel(topic: Topic[Any] | str, key: Key) -> Cancel:

@@ -6,18 +6,20 @@ from functools import partial
 from mqdelay._client import capture
 from mqdelay._client.client import Client, session_of
 from mqdelay._contract.address import PasswordSource
+from mqdelay._contract.admin import Finding
 from mqdelay._contract.urls import Url
 from mqdelay._model.durations import Duration, to_timeout
 from mqdelay._model.errors import InvalidArgument, MqdelayError
 from mqdelay.outbox._backlog import Backlog
+from mqdelay.outbox._doctor import examine
 from mqdelay.outbox._flow import Flow
-from mqdelay.outbox._source import open_source
+from mqdelay.outbox._sources import open_source
 
 _log = logging.getLogger("mqdelay")
 
 
 class Relay:
-    """Forwards the outbox at a `postgresql://` or `sqlite://` URL. Any number may run at once.
+    """Forwards the outbox at a `postgresql://`, `mysql://` or `sqlite://` URL. Any number may run at once.
 
     `timeout` is the deadline of each call to that database. `password` is as for `Client`.
     """
@@ -47,6 +49,11 @@ class Relay:
                 return await source.backlog()
             except MqdelayError:
                 return Backlog()
+
+    async def doctor(self) -> list[Finding]:
+        """Look for rows that cannot be sent, and for rows that no relay takes. It changes nothing."""
+        async with aclosing(self._open_source()) as source:
+            return await examine(source)
 
     @asynccontextmanager
     async def running(self, client: Client) -> AsyncIterator[None]:

@@ -3,77 +3,87 @@
 A row is never found by comparing its number with the last one sent, so a slow commit is not missed.
 """
 
+import logging
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
-from mqdelay._contract.address import Address, PasswordSource
-from mqdelay._contract.backend import Settings
-from mqdelay._contract.urls import Url, url_text
-from mqdelay._model.clock import Clock
+from mqdelay._contract.address import Address
 from mqdelay._model.errors import ConfigurationError
 from mqdelay._runtime.deadlines import deadline
 from mqdelay._runtime.pool import Pool
 from mqdelay.backends.leases.store import BATCH_BYTES
-from mqdelay.backends.registry import module_for
-from mqdelay.backends.sql.database import Database, MissingTable, Mode, Rows, Statement
+from mqdelay.backends.sql.statements import Connection, MissingTable, Mode, Rows, Statement
 from mqdelay.outbox._backlog import Backlog
-from mqdelay.outbox._table import COLUMNS, KEEP, NEVER_MS, Operation, Table, options_in
+from mqdelay.outbox._rows import Row
+from mqdelay.outbox._table import FOLLOWS, KEY_ORDER, NEVER_MS, REPLACES, Info, Table
+from mqdelay.outbox._writing import cannot_create
 
-if TYPE_CHECKING:
-    from mqdelay.backends.sql.postgres import Postgres
-    from mqdelay.backends.sql.sqlite import SQLite
+_log = logging.getLogger("mqdelay")
+
+_INFO_TABLE = re.compile(r"([A-Za-z0-9_-]{1,32})_outbox_info")
+_LONGEST_LIST = 512
+"""MariaDB turns a list of 1,000 into a join, whose scan would wait for the application's transactions."""
+
+
+class Database(Protocol):
+    address: Address
+    timeout: float
+
+    async def open(self) -> Connection: ...
+
+    def check_exists(self) -> None: ...
 
 
 class Claim(NamedTuple):
-    seq: int
+    ordinal: int
     until_ms: int
     """By the database's clock. It also tells this claim from a later one on the same row."""
     failures: int
     error: str | None
-    operation: Operation
+    fault: str | None
+    """Why the row is malformed, if it is."""
+    row: Row
 
 
 class Failure(NamedTuple):
     error: str
-    wait_ms: int
+    wait_ms: int | None
+    """None sets the row aside."""
+    refused: bool = False
 
 
 Settlement = tuple[Claim, Failure | None]
 
 
-class Weeded(NamedTuple):
-    """What the later rows of their keys mean for some claims. Each row is named by its `seq`."""
-
-    superseded: set[int]
-    successors: dict[int, int]
-    """For a claim, the `replace=False` row that waits right behind it."""
-
-
-_FIRST_PAGE, _LARGEST_PAGE = 4, 10_000
-
-# The two topics that the rows of `this` row's key are filed under.
-_REPLACING = f"replace(this.topic, '{KEEP}', '')"
-_KEEPING = f"({_REPLACING} || '{KEEP}')"
-
-
 class Source(ABC):
-    """Borrows a SQL backend's connections and dialect, and none of its tables."""
+    """What is the same in every database. The subclasses add how to wake, and how to reach an index."""
 
-    def __init__(self, database: Database) -> None:
+    _list_tables: ClassVar[str]
+    _key_index_hint: ClassVar[str] = ""
+    _primary_hint: ClassVar[str] = ""
+    _delete: ClassVar[str] = "DELETE FROM {table}"
+    _after_in_key: ClassVar[str] = (
+        f"topic = :topic AND message_key = :key AND effect = {FOLLOWS} AND ordinal > :after"
+    )
+
+    def __init__(self, database: Database, table: Table) -> None:
         self.address = database.address
+        self.table = table
         self._database = database
-        self._table = Table(database.namespace)
         self._connections = Pool(database.open, 1)
-        self._is_superseded = self._has_neighbour(">", _REPLACING)
-        has_earlier = f"({self._has_neighbour('<', _REPLACING)} OR {self._has_neighbour('<', _KEEPING)})"
+        self._by_key = f"{table.name} {self._key_index_hint.format(table.key_index)}"
+        self._by_ordinal = f"{table.name} {self._primary_hint}"
+        self._superseder = self._neighbour(">", REPLACES)
+        is_first = f"coalesce({self._neighbour('<', REPLACES)}, {self._neighbour('<', FOLLOWS)}) IS NULL"
         # A row waits until the earlier ones of its key are gone, whichever relays have them. One that a later
         # row replaces or cancels need not: a superseded publish is not sent, and cancels have no order.
         self._is_claimable = (
-            f"next_try_ms <= @now AND (key IS NULL OR {self._is_superseded} OR NOT {has_earlier})"
+            f"next_try_ms <= @now AND (message_key IS NULL OR {self._superseder} IS NOT NULL OR {is_first})"
         )
         self._claimable = (
-            f"FROM {self._table.name} AS this WHERE {self._is_claimable} ORDER BY next_try_ms, seq"
+            f"FROM {table.name} AS this WHERE {self._is_claimable} ORDER BY next_try_ms, ordinal"
         )
 
     @abstractmethod
@@ -81,211 +91,212 @@ class Source(ABC):
         """Call `wake` once watching has begun and after each commit, until the connection fails."""
 
     @abstractmethod
-    def _create_table(self) -> list[str]: ...
+    async def upgrade_statements(self) -> list[str]:
+        """What moves an earlier release's rows into the table. Empty if there is no table of one."""
 
     @abstractmethod
-    def _has_neighbour(self, side: Literal["<", ">"], topic: str) -> str:
-        """Whether an earlier or a later row under `topic` has the key of `this`. Holds do not count.
+    async def _take(self, claimable: str, count: int, lease_ms: int) -> Rows:
+        """Claim `_oldest` of some rows, and give their `_columns`."""
 
-        It must use the key index whatever the statistics say, since a backlog makes them wrong.
-        """
-
-    async def prepare(self) -> None:
+    async def prepare(self, limits: Info) -> None:
+        """Create or upgrade the table if need be, and tell the writers what the backend can take."""
         self._database.check_exists()
-        read_version = Statement(self._table.read_version)
+        table = self.table
+        if statements := await self.upgrade_statements():
+            await self._create(statements)
+            _log.info("Upgraded the outbox at %s. Earlier releases can no longer use it", self.address)
         try:
-            [[(version,)]] = await self._run([read_version], "read")
+            found = await self._read_info()
         except MissingTable:
-            *_, [(version,)] = await self._run(
-                [*map(Statement, self._create_table()), read_version], "durable"
+            await self._create(table.create())
+            _log.warning(
+                "%s had no table %s, so the relay made it. If your application has published already, "
+                "check that both use the same database and namespace",
+                *(self.address, table.name),
             )
-        self._table.check(version)
+            found = await self._read_info()
+        if found != limits:
+            insert = Statement(f"INSERT INTO {table.info} VALUES (?, ?, ?, ?)", limits)
+            await self._run([Statement(f"DELETE FROM {table.info}"), insert], "write")
 
     async def wait_ms(self) -> int | None:
         """How long until there is something to claim. It only reads, so an idle relay takes no locks."""
-        [(version,)], claimable, [(wait_ms,)] = await self._run(
+        info, claimable, [(wait_ms,)] = await self._run(
             [
-                Statement(self._table.read_version),
+                Statement(self.table.read_info),
                 Statement(f"SELECT 1 {self._claimable} LIMIT 1"),
-                Statement(f"""SELECT min(next_try_ms) - @now FROM {self._table.name}
+                Statement(f"""SELECT min(next_try_ms) - @now FROM {self.table.name}
                     WHERE next_try_ms > @now AND next_try_ms < {NEVER_MS}"""),
             ],
             "read",
         )
-        self._table.check(version)
+        for version, *_ in info:
+            self.table.check(version)
         return 0 if claimable else wait_ms
 
     async def claim(self, count: int, lease_ms: int, among: Sequence[int] = ()) -> list[Claim]:
         """With `among`, it looks only at those rows. Otherwise it passes over each that waits for another."""
-        name, claimable = self._table.name, self._claimable
+        claimable = self._claimable
         if among:
             # As a bare condition, the time would draw the planner to its index, and so past every row.
-            claimable = f"""FROM {name} AS this
-                WHERE seq IN ({", ".join(map(str, among))}) AND coalesce({self._is_claimable}, FALSE)"""
-        chosen = f"""SELECT seq FROM (
-                SELECT seq, sum(size) OVER (ORDER BY seq) - size AS bytes_before FROM (
-                    SELECT seq, length(body) AS size {claimable}
-                    LIMIT :count {self._database.skip_locked}
-                ) AS oldest
-            ) AS weighed WHERE bytes_before < {BATCH_BYTES}"""
-        claim = f"""UPDATE {name} SET next_try_ms = @now + :lease_ms WHERE seq {self._database.among(chosen)}
-            RETURNING seq, next_try_ms, failures, error, {COLUMNS}"""
-        [rows] = await self._run([Statement(claim, {"count": count, "lease_ms": lease_ms})], "write")
-        return sorted(Claim._make((*row[:4], Operation(*row[4:]))) for row in rows)
+            claimable = f"""FROM {self.table.name} AS this
+                WHERE ordinal IN ({listed(among)}) AND coalesce({self._is_claimable}, FALSE)"""
+        return sorted(map(_to_claim, await self._take(claimable, count, lease_ms)))
 
-    async def weed(self, claims: Sequence[Claim]) -> Weeded:
-        """Find those that a later row supersedes, and delete the rows that the others outlast.
+    async def later_rows(self, claims: Iterable[Claim]) -> dict[int, tuple[int | None, bool]]:
+        """For each claim, a later row that replaces or cancels it, and whether any other follows it.
 
         This is not part of the claim, since inside RETURNING, SQLite would scan.
         """
-        keyed = {claim.seq: claim for claim in claims if claim.operation.key is not None}
-        if not keyed:
-            return Weeded(set(), {})
-        query = f"""SELECT seq, {self._is_superseded}, {self._has_neighbour(">", _KEEPING)}
-            FROM {self._table.name} AS this WHERE seq IN ({", ".join(map(str, keyed))})"""
-        [rows] = await self._run([Statement(query)], "read")
-        followed = [keyed[seq] for seq, superseded, has_later in rows if has_later and not superseded]
-        return Weeded(
-            {seq for seq, superseded, _ in rows if superseded}, await self._delete_outlasted(followed)
-        )
+        rows = await self._read(f"""SELECT ordinal, {self._superseder}, {self._neighbour(">", FOLLOWS)}
+            FROM {self.table.name} AS this WHERE ordinal IN ({listed(one.ordinal for one in claims)})""")
+        return {ordinal: (superseder, follower is not None) for ordinal, superseder, follower in rows}
 
-    async def _delete_outlasted(self, claims: Sequence[Claim]) -> dict[int, int]:
-        """Delete the `replace=False` rows that were written while a claimed message was not yet due.
+    async def look_at(self, ordinals: Iterable[int]) -> list[Claim]:
+        """Rows without their bodies. They are not claimed, but can be settled while nobody else does."""
+        query = f"SELECT {self._columns(body=False)} FROM {self.table.name} WHERE ordinal IN "
+        return list(map(_to_claim, await self._read(f"{query}({listed(ordinals)})")))
 
-        The backend would have turned them down. After an outage it would take them all, since each is
-        overdue by then. They go before the message is sent, so its handler sees what they committed with.
+    async def followers(self, after: Sequence[tuple[Claim, int]], count: int) -> list[list[Claim]]:
+        """For each claim, its key's next rows after some number, unless it is superseded or settled."""
+        query = f"""SELECT topic = :topic AND message_key = :key AND effect = {FOLLOWS},
+                {self._columns(body=False)}
+            FROM {self._by_key} WHERE message_key IS NOT NULL AND {self._after_in_key} AND EXISTS (
+                SELECT 1 FROM {self.table.name} AS this WHERE ordinal = :first AND {self._superseder} IS NULL
+            ) ORDER BY {", ".join(KEY_ORDER)} LIMIT {count}"""
+        statements = [
+            Statement(query, {"topic": row.topic, "key": row.message_key, "first": first, "after": ordinal})
+            for (first, *_, row), ordinal in after
+        ]
+        found = await self._run(statements, "read")
+        return [[_to_claim(values) for is_ours, *values in rows if is_ours] for rows in found]
 
-        It stops at the first row of each key that stays, and returns those as `Weeded.successors`.
-        """
-        successors: dict[int, int] = {}
-        page = _FIRST_PAGE
-        while claims:
-            found = await self._run([self._read_later(claim, page) for claim in claims], "read")
-            numbers, unfinished = [], []
-            for claim, rows in zip(claims, found, strict=True):
-                row = claim.operation
-                later = [(seq, headers) for seq, headers, is_same_key in rows if is_same_key]
-                for seq, headers in later:
-                    options = options_in(headers)
-                    if row.operation == "cancel" or options["written_ms"] >= row.due_ms:
-                        successors[claim.seq] = seq
-                        break
-                    numbers.append(f"{seq}, {options['hold']}")
-                if len(later) == page and claim.seq not in successors:
-                    unfinished.append(claim)
-            if numbers:
-                delete = f"DELETE FROM {self._table.name} WHERE seq IN ({', '.join(numbers)})"
-                await self._run([Statement(delete)], "write")
-            claims = unfinished
-            page = min(page * 4, _LARGEST_PAGE // max(1, len(claims)))
-        return successors
-
-    def _read_later(self, claim: Claim, count: int) -> Statement:
-        """The rows that follow it in the key index, unless it has been superseded or settled meanwhile."""
-        name, row = self._table.name, claim.operation
-        query = f"""SELECT seq, headers, topic = :topic AND key = :key FROM {name}
-            WHERE key IS NOT NULL AND (topic, key, seq) > (:topic, :key, :seq)
-                AND EXISTS (SELECT 1 FROM {name} AS this WHERE seq = :seq AND NOT {self._is_superseded})
-            ORDER BY topic, key, seq LIMIT :count"""
-        return Statement(
-            query, {"topic": row.topic_name + KEEP, "key": row.key, "seq": claim.seq, "count": count}
-        )
+    async def absorb(self, absorbed: Sequence[tuple[Claim, Sequence[int]]]) -> None:
+        """While a claim holds, store its due time and delete the later rows that it stands for."""
+        statements = []
+        for claim, ordinals in absorbed:
+            row, held = claim.row, f"ordinal = {claim.ordinal} AND next_try_ms = {claim.until_ms}"
+            update = f"UPDATE {self._by_ordinal} SET due_ms = ?, first_due_ms = ? WHERE {held}"
+            statements.append(Statement(update, (row.due_ms, row.first_due_ms)))
+            # MySQL lets a DELETE read its own table only through a derived one.
+            is_held = f"EXISTS (SELECT 1 FROM (SELECT 1 FROM {self._by_ordinal} WHERE {held} LIMIT 1) AS one)"
+            statements += self._deletes(ordinals, is_held)
+        await self._run(statements, "write")
 
     async def settle(self, settlements: Sequence[Settlement]) -> None:
         """Delete what is done, and put off what failed. A claim that another relay took over is ignored."""
-        name = self._table.name
-        done: dict[int, list[str]] = {}
+        done: dict[int, list[int]] = {}
         statements = []
         for claim, failure in settlements:
             if failure is None:
-                done.setdefault(claim.until_ms, []).append(str(claim.seq))
-                if hold := claim.operation.hold:
-                    release = f"""DELETE FROM {name} WHERE seq = ?
-                        AND EXISTS (SELECT 1 FROM {name} WHERE seq = ? AND next_try_ms = ?)"""
-                    statements.append(Statement(release, (hold, claim.seq, claim.until_ms)))
+                done.setdefault(claim.until_ms, []).append(claim.ordinal)
                 continue
-            put_off = f"""UPDATE {name} SET error = ?, next_try_ms = @now + ?, failures = failures + 1
-                WHERE seq = ? AND next_try_ms = ?"""
-            statements.append(Statement(put_off, (*failure, claim.seq, claim.until_ms)))
-        for until_ms, numbers in done.items():
-            delete = f"DELETE FROM {name} WHERE seq IN ({', '.join(numbers)}) AND next_try_ms = {until_ms}"
-            statements.append(Statement(delete))
+            next_try = NEVER_MS if failure.wait_ms is None else f"@now + {failure.wait_ms}"
+            put_off = f"""UPDATE {self._by_ordinal}
+                SET error = ?, refused = {1 if failure.refused else "refused"}, failures = failures + 1,
+                    next_try_ms = {next_try}
+                WHERE ordinal = ? AND next_try_ms = ?"""
+            statements.append(Statement(put_off, (failure.error, claim.ordinal, claim.until_ms)))
+        for until_ms, ordinals in done.items():
+            statements += self._deletes(ordinals, f"next_try_ms = {until_ms}")
         await self._run(statements, "durable")
 
     async def backlog(self) -> Backlog:
+        """Only the count reads much, and it needs only an index."""
         self._database.check_exists()
-        count = f"SELECT count(*) FROM {self._table.name} WHERE seq > 0"
-        [[(rows,)]] = await self._run([Statement(count)], "read")
-        return Backlog(rows)
+        name = self.table.name
+        [(rows, age_ms, refused)] = await self._read(f"""SELECT (SELECT count(*) FROM {name}),
+            (SELECT @now - written_ms FROM {name} ORDER BY ordinal LIMIT 1),
+            (SELECT count(*) FROM {name} WHERE next_try_ms > 0 AND refused = 1)""")
+        return Backlog(rows, max(0, age_ms or 0) / 1000, refused)
+
+    async def refused_rows(self, count: int) -> list[Claim]:
+        query = f"""SELECT {self._columns(body=False)} FROM {self.table.name}
+            WHERE next_try_ms > 0 AND refused = 1 ORDER BY next_try_ms, ordinal LIMIT {count}"""
+        return list(map(_to_claim, await self._read(query)))
+
+    async def namespaces(self) -> list[str]:
+        """All that have an outbox in this database."""
+        self._database.check_exists()
+        names = (_INFO_TABLE.fullmatch(name) for (name,) in await self._read(self._list_tables))
+        return sorted(name[1] for name in names if name)
+
+    async def longest_wait_ms(self, table: Table) -> int:
+        """Of the rows that have not been refused, in this or another namespace's table."""
+        query = f"""SELECT @now - written_ms FROM {table.name} WHERE refused = 0 AND next_try_ms < {NEVER_MS}
+            ORDER BY ordinal LIMIT 1"""
+        return max((age_ms for (age_ms,) in await self._read(query)), default=0)
 
     async def aclose(self) -> None:
         await self._connections.close()
+
+    def _neighbour(self, side: Literal["<", ">"], effect: int) -> str:
+        """The number of an earlier or a later row with the key of `this`, or NULL.
+
+        It must use the key index whatever the statistics say, since a backlog makes them wrong.
+        """
+        order = ", ".join(f"{column} {'ASC' if side == '<' else 'DESC'}" for column in KEY_ORDER)
+        return f"""(
+            SELECT CASE WHEN ordinal {side} this.ordinal THEN ordinal END FROM {self._by_key}
+            WHERE topic = this.topic AND message_key = this.message_key AND effect = {effect}
+            ORDER BY {order} LIMIT 1
+        )"""
+
+    def _column(self, name: str) -> str:
+        return name
+
+    def _columns(self, *, body: bool = True) -> str:
+        """What `_to_claim` takes."""
+        *others, body_column = map(self._column, Row._fields)
+        state = f"ordinal, next_try_ms, failures, error, length({body_column})"
+        return ", ".join([state, *others, body_column if body else "NULL"])
+
+    def _oldest(self, claimable: str, count: int, lock: str = "") -> str:
+        """A query for the numbers of as many rows as make one batch."""
+        return f"""SELECT ordinal FROM (
+                SELECT ordinal, sum(size) OVER (ORDER BY ordinal) - size AS bytes_before FROM (
+                    SELECT ordinal, coalesce(length(body), 0) AS size {claimable} LIMIT {count} {lock}
+                ) AS oldest
+            ) AS weighed WHERE bytes_before < {BATCH_BYTES}"""
+
+    def _deletes(self, ordinals: Sequence[int], condition: str) -> list[Statement]:
+        delete = self._delete.format(table=self.table.name)
+        return [
+            Statement(
+                f"{delete} WHERE ordinal IN ({listed(ordinals[at : at + _LONGEST_LIST])}) AND {condition}"
+            )
+            for at in range(0, len(ordinals), _LONGEST_LIST)
+        ]
+
+    async def _create(self, statements: Sequence[str]) -> None:
+        try:
+            await self._run(list(map(Statement, statements)), "durable")
+        except ConfigurationError as error:
+            raise ConfigurationError(cannot_create(self.table, str(error).partition(". Grant")[0])) from None
+
+    async def _read_info(self) -> Info | None:
+        table = self.table
+        found, _ = await self._run(
+            [Statement(table.read_info), Statement(f"SELECT 1 FROM {table.name} WHERE 1 = 0")], "read"
+        )
+        for values in found:
+            table.check(values[0])
+            return Info._make(values)
+        return None
+
+    async def _read(self, query: str) -> Rows:
+        return (await self._run([Statement(query)], "read"))[0]
 
     async def _run(self, statements: Sequence[Statement], mode: Mode) -> list[Rows]:
         async with deadline(self._database.timeout, self.address), self._connections.borrow() as connection:
             return await connection.run(statements, mode)
 
 
-class _PostgresSource(Source):
-    _database: "Postgres"
-
-    async def watch(self, wake: Callable[[], None]) -> None:
-        async with deadline(self._database.timeout, self.address):
-            connection = await self._database.open()
-        try:
-            await connection.listen(self._table.channel, lambda *_: wake())
-        finally:
-            await connection.close()
-
-    def _create_table(self) -> list[str]:
-        return self._table.create_in_postgres()
-
-    def _has_neighbour(self, side: Literal["<", ">"], topic: str) -> str:
-        way = "DESC" if side == "<" else "ASC"
-        return f"""coalesce((
-            SELECT topic = {topic} AND key = this.key AND seq > 0 FROM {self._table.name}
-            WHERE key IS NOT NULL AND (topic, key, seq) {side} ({topic}, this.key, this.seq)
-            ORDER BY topic {way}, key {way}, seq {way} LIMIT 1
-        ), FALSE)"""
+def listed(ordinals: Iterable[int]) -> str:
+    return ", ".join(map(str, ordinals))
 
 
-class _SQLiteSource(Source):
-    _database: "SQLite"
-
-    async def watch(self, wake: Callable[[], None]) -> None:
-        connection = await self._database.open()
-        try:
-            while True:
-                await connection.wait_for_change()
-                wake()
-        finally:
-            await connection.close()
-
-    def _create_table(self) -> list[str]:
-        return self._table.create_in_sqlite()
-
-    def _has_neighbour(self, side: Literal["<", ">"], topic: str) -> str:
-        numbers = "seq > this.seq" if side == ">" else "seq > 0 AND seq < this.seq"
-        return f"""EXISTS (
-            SELECT 1 FROM {self._table.name} INDEXED BY {self._table.key_index}
-            WHERE topic = {topic} AND key = this.key AND {numbers}
-        )"""
-
-
-def open_source(url: Url, timeout: float, password: PasswordSource | None = None) -> Source:
-    """Checks the URL, and does no I/O."""
-    url = url_text(url)
-    if not isinstance(url, str) or "://" not in url:
-        raise ConfigurationError("an outbox is at a URL, such as sqlite:///shop.db or postgresql://host/shop")
-    address = Address(url, password)
-    if address.scheme not in ("postgres", "postgresql", "sqlite"):
-        raise ConfigurationError(f"an outbox is at a postgresql:// or sqlite:// URL, not at {address}")
-    driver = module_for(address)
-    settings = Settings(address.take_namespace(), timeout, Clock())
-    source: Source
-    if address.scheme == "sqlite":
-        source = _SQLiteSource(driver.SQLite(address, settings))
-    else:
-        source = _PostgresSource(driver.Postgres(address, settings))
-    address.refuse_leftovers()
-    return source
+def _to_claim(values: Sequence[Any]) -> Claim:
+    ordinal, until_ms, failures, error, body_size, *columns = values
+    row = Row.read(ordinal, columns)
+    return Claim(ordinal, until_ms, failures, error, row.fault(body_size), row)

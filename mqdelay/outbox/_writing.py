@@ -2,69 +2,142 @@
 
 from collections.abc import Sequence
 
-from mqdelay._model.errors import ConfigurationError, InvalidArgument
-from mqdelay.outbox._drivers import Driver
-from mqdelay.outbox._table import Operation, Table
+from mqdelay._client.capture import Cancel, Change
+from mqdelay._model.clock import Clock
+from mqdelay._model.errors import ConfigurationError, InvalidArgument, Unsupported
+from mqdelay._model.limits import DAY_MS
+from mqdelay.outbox._drivers import Driver, Rows, Script, mysql_code
+from mqdelay.outbox._rows import Row, as_text
+from mqdelay.outbox._table import SCHEMA, TABLES, Info, MySQLTable, PostgresTable, SQLiteTable, Table
 
-# PostgreSQL's error codes.
-_CREATED_MEANWHILE = ("23505", "42P07", "42710")
-_MAY_NOT_CREATE = ("42501", "3F000")
+_POSTGRES_MAY_NOT = ("42501", "3F000")
+_MYSQL_NO_SUCH_TABLE = 1146
+_MYSQL_STATEMENT_BYTES = 1024 * 1024
 
 
-async def prepare(driver: Driver, table: Table) -> None:
-    """Join the caller's transaction, create the table if it is missing, and check its version."""
+async def prepare(driver: Driver, namespace: str) -> tuple[Table, Info]:
+    """Join the caller's transaction, create or upgrade the table if need be, and check its version."""
     if not await driver.join_transaction():
         raise InvalidArgument(
             "the connection is in autocommit mode with no transaction open, so a failure of your own work "
             "could not take this back: open one, as with BEGIN, connection.transaction() or Django's "
             "transaction.atomic()"
         )
-    await (_create_in_sqlite if driver.is_sqlite else _create_in_postgres)(driver, table)
-    [(version,)] = await driver.execute(table.read_version)
-    table.check(version)
+    table = _table_for(driver, namespace)
+    if (found := await _read_info(driver, table)) is None:
+        if isinstance(table, MySQLTable):
+            raise ConfigurationError(
+                f"this database has no table {table.name}, and on MySQL creating it would commit your "
+                "transaction: call Outbox(connection).create_table() in a migration"
+            )
+        await _create_in_savepoint(driver, table)
+        found = await driver.execute(table.read_info)
+    if not found:  # No relay has run yet.
+        return table, Info()
+    table.check(found[0][0])
+    return table, Info._make(map(as_text, found[0]))
 
 
-async def insert(driver: Driver, table: Table, operations: Sequence[Operation]) -> None:
-    if held := [(row.hold, row.topic_name, row.key) for row in operations if row.hold]:
-        # The key is set in a second step, since a row that is inserted with one is numbered again at commit.
-        rows = [row for seq, topic, key in held for row in ((seq, topic, None), (seq, topic, key))]
-        await driver.execute_many(table.upsert_hold(driver.placeholder, driver.is_sqlite), rows)
-    await driver.execute_many(table.insert(driver.placeholder), operations)
-
-
-async def _create_in_sqlite(driver: Driver, table: Table) -> None:
-    try:
-        # A transaction that starts with a write waits for the lock. One that has read fails at once.
-        await driver.execute(f"DELETE FROM {table.name} WHERE 0")
-    except Exception as error:
-        if "no such table" not in str(error):
-            raise
-        for statement in table.create_in_sqlite():
+async def create(driver: Driver, namespace: str) -> None:
+    if not isinstance(driver, Script):
+        await driver.join_transaction()
+    table = _table_for(driver, namespace)
+    if isinstance(driver, Script) or (
+        isinstance(table, MySQLTable) and await _read_info(driver, table) is None
+    ):
+        for statement in table.create():
             await driver.execute(statement)
+    elif not isinstance(table, MySQLTable):
+        await prepare(driver, namespace)
+        # Writes do not look for these once the table is there.
+        if isinstance(table, PostgresTable) and await driver.execute(table.find_old):
+            await _create_in_savepoint(driver, table)
 
 
-async def _create_in_postgres(driver: Driver, table: Table) -> None:
-    # Asking for a table that is not there would abort the transaction.
-    [(missing,)] = await driver.execute(f"SELECT to_regclass('{table.version}') IS NULL")
-    if not missing:
+def check_supported(change: Change, info: Info, clock: Clock) -> None:
+    """Refuse what the backend of the last relay would."""
+    if change.key is not None and info.keys_refusal:
+        raise Unsupported(f"this outbox's relay cannot send a key: {info.keys_refusal}")
+    kind, longest_ms = "a delay", info.max_delay_ms
+    if change.key is not None:
+        kind, longest_ms = "a delay with a key", info.max_keyed_delay_ms
+    if not isinstance(change, Cancel) and clock.wait_until(change.due_ms) > longest_ms:
+        raise Unsupported(
+            f"with the backend of this outbox's relay, {kind} can be at most {longest_ms / DAY_MS:.4g} days"
+        )
+
+
+async def insert(driver: Driver, table: Table, rows: Sequence[Row]) -> None:
+    if not isinstance(table, MySQLTable):
+        marks = ", ".join(driver.placeholder.format(number + 1) for number in range(len(Row._fields)))
+        await driver.execute_many(f"{table.insert} ({marks})", rows)
         return
+    batch, size = [], 0
+    for number, row in enumerate(rows, 1):
+        batch.append(f"({', '.join(map(_mysql_literal, row))})")
+        size += len(batch[-1])
+        if size >= _MYSQL_STATEMENT_BYTES or number == len(rows):
+            await driver.execute(f"{table.insert} {', '.join(batch)}")
+            batch, size = [], 0
+
+
+def _mysql_literal(value: str | bytes | int | None) -> str:
+    """Bound text would pass through the connection's character set, and aiomysql 0.3 cannot bind bytes."""
+    if isinstance(value, str | bytes):
+        return f"X'{(value.encode() if isinstance(value, str) else value).hex()}'"
+    return "NULL" if value is None else f"{value:d}"
+
+
+def _table_for(driver: Driver, namespace: str) -> Table:
+    if driver.database not in TABLES:
+        raise InvalidArgument(
+            f"the outbox needs PostgreSQL, MySQL, MariaDB or SQLite, not {driver.database}: "
+            "publish with a client"
+        )
+    return TABLES[driver.database](namespace)
+
+
+async def _read_info(driver: Driver, table: Table) -> Rows | None:
+    """None unless both tables are there, and of this format. Someone may have dropped either."""
+    if isinstance(table, PostgresTable):
+        [(is_usable,)] = await driver.execute(table.is_usable)
+        return await driver.execute(table.read_info) if is_usable else None
+    try:
+        if isinstance(table, SQLiteTable):
+            # A transaction that starts with a write waits for the lock. One that has read fails at once.
+            await driver.execute(f"DELETE FROM {table.name} WHERE 0")
+        return await driver.execute(
+            f"{table.read_info} WHERE NOT EXISTS (SELECT 1 FROM {table.name} WHERE ordinal < 0 AND 1 = 0)"
+        )
+    except Exception as error:
+        if mysql_code(error) == _MYSQL_NO_SUCH_TABLE or "no such " in str(error):
+            return None
+        raise
+
+
+async def _create_in_savepoint(driver: Driver, table: Table) -> None:
     await driver.execute("SAVEPOINT mqdelay")
     try:
-        for statement in table.create_in_postgres():
+        for statement in table.create():
             await driver.execute(statement)
+        if isinstance(table, SQLiteTable) and await driver.execute(table.find_old):
+            for statement in table.upgrade():
+                await driver.execute(statement)
     except Exception as error:
-        code, reason = _postgres_error(error)
-        if code is None:
-            raise
         await driver.execute("ROLLBACK TO SAVEPOINT mqdelay")
-        if code in _MAY_NOT_CREATE:
-            raise ConfigurationError(
-                f"cannot create table {table.name}: {reason}. "
-                "Call Outbox(connection).create_table() in a migration, as a user who may"
-            ) from None
-        if code not in _CREATED_MEANWHILE:
-            raise
+        code, reason = _postgres_error(error)
+        if code in _POSTGRES_MAY_NOT:
+            raise ConfigurationError(cannot_create(table, reason)) from None
+        raise
     await driver.execute("RELEASE SAVEPOINT mqdelay")
+
+
+def cannot_create(table: Table, reason: str) -> str:
+    schema = f". An administrator can make its schema: CREATE SCHEMA {SCHEMA} AUTHORIZATION <user>"
+    return (
+        f"cannot create or upgrade table {table.name}: {reason}. "
+        "Call Outbox(connection).create_table() in a migration, as a user who may"
+    ) + (schema if "for database" in reason else "")
 
 
 def _postgres_error(error: BaseException | None) -> tuple[str | None, str]:

@@ -1,12 +1,27 @@
+import os
 import secrets
 import sqlite3
 from contextlib import ExitStack, closing
 
 import psycopg
+import pymysql
 import pytest
 
-from harness import Postgres
-from tests.outbox.drivers import DRIVERS, ON_SQLITE, App
+from harness import MariaDB, Postgres
+from harness.mariadb import login
+from mqdelay import Client
+from mqdelay.outbox import Outbox
+from tests.outbox.drivers import DRIVERS, LANE, App, database_of
+
+SERVERS = [pytest.param(name, marks=LANE(name)) for name in ("postgres", "mariadb")]
+
+
+class MySQLConnection(pymysql.Connection):
+    def execute(self, statement, values=None):
+        """As the other drivers' connections have."""
+        cursor = self.cursor()
+        cursor.execute(statement, values)
+        return cursor
 
 
 class Database(ExitStack):
@@ -15,7 +30,9 @@ class Database(ExitStack):
     def __init__(self, url):
         super().__init__()
         self.url = url
-        self.is_sqlite = url.startswith("sqlite")
+        self.is_sqlite, self.is_mysql = url.startswith("sqlite"), url.startswith("mysql")
+        self.schema = "mqdelay." if url.startswith("postgres") else ""
+        self.table = f"{self.schema}mqdelay_outbox"
         self.admin = self.connect(autocommit=True)
         self.admin.execute("CREATE TABLE orders (id INTEGER)")
 
@@ -25,15 +42,23 @@ class Database(ExitStack):
             connection = sqlite3.connect(
                 path, timeout=30, isolation_level=level, check_same_thread=False, **options
             )
+        elif self.is_mysql:
+            connection = MySQLConnection(**login(self.url), autocommit=autocommit, **options)
         else:
             connection = psycopg.connect(self.url, autocommit=autocommit, **options)
         return self.enter_context(closing(connection))
 
     def column(self, query):
-        return [value for (value,) in self.admin.execute(query).fetchall()]
+        values = [value for (value,) in self.admin.execute(query).fetchall()]
+        return [value.decode() if isinstance(value, bytes) else value for value in values]
 
     def waiting(self, column="id"):
-        return self.column(f"SELECT {column} FROM mqdelay_outbox ORDER BY seq")
+        return self.column(f"SELECT {column} FROM {self.table} ORDER BY ordinal")
+
+    def create_table(self, **options):
+        connection = self.connect()
+        Outbox(connection, **options).create_table()
+        connection.commit()
 
 
 @pytest.fixture
@@ -51,14 +76,31 @@ def postgres(shared_server):
         yield database
 
 
-@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.xdist_group("postgres"))])
+@pytest.fixture
+def empty_mariadb(shared_server):
+    """MQDELAY_TEST_MYSQL_URL runs the same tests on a server of your own, such as MySQL."""
+    url = os.environ.get("MQDELAY_TEST_MYSQL_URL") or shared_server("mariadb", MariaDB).url
+    name = f"t{secrets.token_hex(4)}"
+    with MySQLConnection(**login(url)) as admin:
+        admin.execute(f"CREATE DATABASE {name}")
+    with Database(f"{url.rpartition('/')[0]}/{name}") as database:
+        yield database
+
+
+@pytest.fixture
+def mariadb(empty_mariadb):
+    empty_mariadb.create_table()
+    return empty_mariadb
+
+
+@pytest.fixture(params=["sqlite", *SERVERS])
 def database(request):
     return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(params=DRIVERS)
 def unconnected_app(request):
-    return App(request.param, request.getfixturevalue("sqlite" if request.param in ON_SQLITE else "postgres"))
+    return App(request.param, request.getfixturevalue(database_of(request.param)))
 
 
 @pytest.fixture
@@ -67,3 +109,9 @@ async def app(unconnected_app):
     async with unconnected_app:
         await unconnected_app.connect()
         yield unconnected_app
+
+
+@pytest.fixture
+async def memory():
+    async with Client(f"memory://?namespace=t{secrets.token_hex(4)}") as mq:
+        yield mq

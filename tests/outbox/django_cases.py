@@ -20,6 +20,8 @@ login = {"HOST": url.hostname, "PORT": url.port, "USER": url.username, "PASSWORD
 database = {"ENGINE": "django.db.backends.postgresql", **login}
 if url.scheme == "sqlite":
     database = {"ENGINE": "django.db.backends.sqlite3"}
+elif url.scheme == "mysql":
+    database = {"ENGINE": "django.db.backends.mysql", **login}
 settings.configure(DATABASES={"default": {"NAME": url.path[1:], **database}})
 django.setup()
 

@@ -1,25 +1,35 @@
 """Each library's way to run a transaction, behind one async interface."""
 
 import inspect
+import secrets
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 
 import asyncpg
+import MySQLdb.cursors
 import psycopg
 import psycopg2.extras
 import pytest
 from sqlalchemy import create_engine, make_url, orm, text
 from sqlalchemy.ext import asyncio as sqlalchemy_asyncio
 
+from harness.mariadb import login
 from mqdelay.outbox import AsyncOutbox, Outbox
 
 ON_SQLITE = ["sqlite3", "pysqlite Session", "pysqlite Connection", "pysqlite scoped"]
 ON_SQLITE += ["aiosqlite Session", "aiosqlite Connection"]
 ON_POSTGRES = ["psycopg", "psycopg2", "async psycopg", "asyncpg", "psycopg Session", "psycopg2 Connection"]
 ON_POSTGRES += ["asyncpg Session", "asyncpg Connection", "psycopg_async scoped"]
+ON_MARIADB = ["pymysql", "mysqlclient", "pymysql Session", "mysqldb Connection", "aiomysql Session"]
+LANE = pytest.mark.xdist_group
 DRIVERS = [
     *ON_SQLITE,
-    *(pytest.param(name, marks=pytest.mark.xdist_group("postgres")) for name in ON_POSTGRES),
+    *(pytest.param(name, marks=LANE("postgres")) for name in ON_POSTGRES),
+    *(pytest.param(name, marks=LANE("mariadb")) for name in ON_MARIADB),
 ]
+
+
+def database_of(driver):
+    return "sqlite" if driver in ON_SQLITE else "postgres" if driver in ON_POSTGRES else "mariadb"
 
 
 class RollBack(Exception):
@@ -54,6 +64,13 @@ class App(AsyncExitStack):
         elif self.name == "psycopg2":
             connection = psycopg2.connect(url, cursor_factory=psycopg2.extras.RealDictCursor)
             self.connection, connection.autocommit = self.enter_context(closing(connection)), autocommit
+        elif self.name == "mysqlclient":
+            options = {
+                "autocommit": autocommit,
+                "cursorclass": MySQLdb.cursors.DictCursor,
+                "charset": "latin1",
+            }
+            self.connection = self.enter_context(closing(MySQLdb.connect(**login(url), **options)))
         else:
             self.connection = self.database.connect(autocommit)
         self.outbox = (AsyncOutbox if self.is_async else Outbox)(self.connection)
@@ -73,7 +90,7 @@ class App(AsyncExitStack):
         return connection
 
     async def execute(self, statement):
-        connection = self.connection.cursor() if self.name == "psycopg2" else self.connection
+        connection = self.connection.cursor() if self.name in ("psycopg2", "mysqlclient") else self.connection
         await done(connection.execute(text(statement) if self.is_sqlalchemy else statement))
 
     async def publish(self, *arguments, **options):
@@ -96,11 +113,12 @@ class App(AsyncExitStack):
     @asynccontextmanager
     async def savepoint(self):
         nested = await done(self.connection.begin_nested()) if self.is_sqlalchemy else None
+        name = f"s{secrets.token_hex(4)}"  # In MySQL, a second one of the same name replaces the first.
         if not nested:
-            await self.execute("SAVEPOINT mine")
+            await self.execute(f"SAVEPOINT {name}")
         try:
             yield
         except RollBack:
-            await done(nested.rollback() if nested else self.execute("ROLLBACK TO mine"))
+            await done(nested.rollback() if nested else self.execute(f"ROLLBACK TO {name}"))
         else:
-            await done(nested.commit() if nested else self.execute("RELEASE mine"))
+            await done(nested.commit() if nested else self.execute(f"RELEASE SAVEPOINT {name}"))

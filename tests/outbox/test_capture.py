@@ -135,10 +135,12 @@ async def test_only_what_an_outbox_commits_arrives(app, worker):
             assert await mq.advance("0s") == []
         async with app.transaction():
             await done(app.outbox.cancel("order", key=1))
+            await app.publish("order", "extended", delay="1m", key=4)
+            await done(app.outbox.reschedule("order", key=4, delay="3h"))
         await app.aclose()
         await mq.cancel("order", key=2)
         assert await mq.advance("59m") == []
-        assert bodies(await mq.advance("1d")) == ["committed", "released"]
+        assert bodies(await mq.advance("1d")) == ["committed", "released", "extended"]
     assert app.database.waiting() == []
 
 

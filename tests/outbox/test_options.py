@@ -1,21 +1,19 @@
-"""`expires=`, `replace=False` and a past `at=`, from the table to a handler."""
+"""`expires=`, `replace=False`, `reschedule` and a past `at=`, from the table to a handler."""
 
-import secrets
 import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from mqdelay import Client, InvalidArgument, Outgoing
+from mqdelay import InvalidArgument, Outgoing
 from mqdelay.admin import Admin
 from mqdelay.outbox import Outbox, Relay, _flow
 from tests.support import Recorder, eventually
 
 
 @pytest.fixture
-async def mq():
-    async with Client(f"memory://?namespace=t{secrets.token_hex(4)}") as mq:
-        yield mq
+def mq(memory):
+    return memory
 
 
 @pytest.fixture
@@ -42,26 +40,51 @@ async def test_a_message_keeps_its_first_due_time_and_its_expiry(database, conne
 
 
 @pytest.mark.parametrize("sent_before", [False, True])
-async def test_keeping_the_first_ends_as_it_would_with_a_client(database, connection, mq, sent_before):
+async def test_a_keys_rows_end_as_it_would_with_a_client(database, connection, mq, sent_before):
     """Every sequence of up to four operations, each under a key of its own."""
     sequences = [""]
     for sequence in sequences:
-        sequences += [sequence + step for step in "pkc" if len(sequence) < 4]
-    outbox, expected = Outbox(connection), {}
+        sequences += [sequence + step for step in "pkcr" if len(sequence) < 4]
+    outbox, expected, start = Outbox(connection), {}, datetime.now(UTC).replace(microsecond=0)
     for key in sequences[1:]:
         if sent_before:
-            expected[key] = (await mq.publish("order", 0, delay="1h", key=key)).id
-        for step in key:
+            at = start + timedelta(hours=9)
+            expected[key] = (await mq.publish("order", 0, at=at, key=key)).id, at
+        for hours, step in enumerate(key, 1):
+            at = start + timedelta(hours=hours)
             if step == "c":
                 outbox.cancel("order", key=key)
                 expected.pop(key, None)
-                continue
-            receipt = outbox.publish("order", 1, delay="1h", key=key, replace=step == "p")
-            if step == "p" or key not in expected:
-                expected[key] = receipt.id
+            elif step == "r":
+                outbox.reschedule("order", key=key, at=at)
+                if key in expected:
+                    expected[key] = expected[key][0], at
+            else:
+                receipt = outbox.publish("order", 1, at=at, key=key, replace=step == "p")
+                if step == "p" or key not in expected:
+                    expected[key] = receipt.id, at
     await relay_all(database, connection, mq)
     waiting = await Admin(mq).waiting("order", limit=1000)
-    assert sorted((one.key, one.id) for one in waiting) == sorted(expected.items())
+    assert sorted((one.key, (one.id, one.due_at)) for one in waiting) == sorted(expected.items())
+
+
+@pytest.mark.parametrize("replace", [True, False])
+async def test_an_extension_holds_though_the_old_time_passed_in_an_outage(database, connection, mq, replace):
+    def at_minute(minute):
+        return Outbox(connection, clock=lambda: time.time_ns() + (minute - 60) * 60 * 10**9)
+
+    extended = at_minute(0).publish("order", "extended", delay="10m", key=1, replace=replace)
+    for minute in range(5, 40, 5):
+        at_minute(minute).reschedule("order", key=1, delay="10m")
+    at_minute(40).reschedule("order", key=1, at=(later := extended.due_at + timedelta(days=1)))
+    at_minute(0).publish("order", "extended too late", delay="10m", key=2, replace=replace)
+    at_minute(11).reschedule("order", key=2, at=later)
+    await relay_all(database, connection, mq)
+    seen = Recorder()
+    async with seen.worker.running(mq):
+        assert await seen.up_to_now(mq, "1ms") == ["extended too late"]
+    waiting = await mq.get("order", key=1)
+    assert (waiting.id, waiting.due_at) == (extended.id, later)
 
 
 async def test_after_an_outage_there_is_one_digest_for_each_period(database, connection, mq):

@@ -12,12 +12,14 @@ from harness import Proxy
 from mqdelay import Client, ConfigurationError, NotSent, Outgoing, Refused, Topic
 from mqdelay._client.client import session_of
 from mqdelay.outbox import Outbox, Relay, _flow
+from tests.outbox.conftest import SERVERS
 from tests.support import Site, eventually
 from tests.targets import with_options
 from tests.targets.memory import Memory
 
 on_rabbitmq = pytest.mark.targets("rabbitmq-4.3")
 on_postgres = pytest.mark.xdist_group("postgres")
+on_servers = pytest.mark.parametrize("database", SERVERS, indirect=True)
 
 
 @pytest.fixture
@@ -63,6 +65,7 @@ async def test_a_message_arrives_as_it_was_written(database, memory_site):
     await emptied(database)
 
 
+@pytest.mark.parametrize("database", ["sqlite", SERVERS[0]], indirect=True)  # On MySQL it polls.
 async def test_an_idle_relay_asks_nothing_until_a_commit_wakes_it(database, memory_site, monkeypatch):
     looks, look = [], _flow.Source.wait_ms
     monkeypatch.setattr(_flow, "_LONGEST_SLEEP_MS", 3_600_000)
@@ -177,6 +180,7 @@ async def test_large_bodies_all_arrive(database, memory_site):
 
 
 async def test_a_namespace_is_an_outbox_of_its_own(database, memory_site):
+    database.create_table(namespace="My-app")
     connection, seen = database.connect(), await memory_site.record()
     stays = Outbox(connection).publish("order", "default")
     Outbox(connection, namespace="My-app").publish("order", "mine")
@@ -187,7 +191,8 @@ async def test_a_namespace_is_an_outbox_of_its_own(database, memory_site):
 
 
 async def test_a_newer_table_is_refused(database, memory_site):
-    database.admin.execute("CREATE VIEW mqdelay_outbox_version AS SELECT 2 AS version")
+    database.create_table()
+    database.admin.execute(f"INSERT INTO {database.table}_info VALUES (3, 0, 0, NULL)")
     with pytest.raises(ConfigurationError, match="upgrade mqdelay"):
         await start_relay(memory_site, database.url)
 
@@ -196,6 +201,7 @@ async def test_a_newer_table_is_refused(database, memory_site):
     ("url", "cause"),
     [
         ("amqp://user:secret@localhost", "postgresql:// or sqlite://"),
+        ("mysql://user:secret@localhost", "name one host and a database"),
         ("sqlite:///{folder}/typo.db", "there is no file"),
         ("sqlite:///{folder}/app.db?lease=1s", "no option 'lease'"),
     ],
@@ -207,17 +213,17 @@ async def test_a_wrong_source_is_named(memory_site, tmp_path, url, cause):
     assert not list(tmp_path.glob("*.db"))
 
 
-@on_postgres
-async def test_it_rides_out_its_database(postgres, memory_site):
-    seen, proxy = await memory_site.record(), memory_site.enter_context(Proxy(postgres.url))
+@on_servers
+async def test_it_rides_out_its_database(database, memory_site):
+    seen, proxy = await memory_site.record(), memory_site.enter_context(Proxy(database.url))
     proxy.refuse()
     relay = await start_relay(memory_site, proxy.url, timeout="2s")
     for n in range(2):
-        commit(postgres, lambda outbox, n=n: outbox.publish("order", n))
+        commit(database, lambda outbox, n=n: outbox.publish("order", n))
         await eventually(lambda: not relay.healthy)
         proxy.heal()
         await eventually(lambda n=n: n in seen.bodies and relay.healthy)
-        await emptied(postgres)
+        await emptied(database)
         proxy.refuse()
     assert seen.bodies == [0, 1]
 
@@ -286,7 +292,7 @@ async def test_keys_wait_for_a_target_that_has_them(sqlite, site):
     commit(sqlite, write)
     async with Client(with_options(site.url, exchange="amq.topic")) as mq, Relay(sqlite.url).running(mq):
         await eventually(lambda: [bool(error) for error in sqlite.waiting("error")] == [True, True])
-    assert sqlite.waiting("key") == ["7", "8"]
+    assert sqlite.waiting("message_key") == ["7", "8"]
 
     seen = await site.record()
     await start_relay(site, sqlite.url)

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 from psycopg.rows import dict_row
+from pymysql.cursors import SSDictCursor
 
 from mqdelay import ConfigurationError, InvalidArgument, Outgoing, Topic
 from mqdelay.outbox import Outbox
@@ -75,11 +76,11 @@ def test_many_writers_can_be_first_at_once(database):
 
 
 def test_a_newer_table_is_refused_and_the_transaction_goes_on(database):
-    database.admin.execute("CREATE VIEW mqdelay_outbox_version AS SELECT 2 AS version")
-    database.admin.execute("CREATE TABLE mqdelay_outbox (something_else TEXT)")
+    database.create_table()
+    database.admin.execute(f"INSERT INTO {database.table}_info VALUES (3, 0, 0, NULL)")
     connection = database.connect()
     connection.execute("INSERT INTO orders VALUES (1)")
-    with pytest.raises(ConfigurationError, match=r"version 2.*upgrade mqdelay"):
+    with pytest.raises(ConfigurationError, match=r"version 3.*upgrade mqdelay"):
         Outbox(connection).publish("order", 1)
     connection.commit()
     assert database.column("SELECT id FROM orders") == [1]
@@ -89,6 +90,8 @@ def test_the_callers_factories_make_no_difference(database):
     if database.is_sqlite:
         connection = database.connect(detect_types=sqlite3.PARSE_DECLTYPES)
         connection.row_factory, connection.text_factory = lambda *_: {"a": "row"}, bytes
+    elif database.is_mysql:
+        connection = database.connect(cursorclass=SSDictCursor, use_unicode=False)
     else:
         connection = database.connect(row_factory=dict_row, cursor_factory=psycopg.RawCursor)
     receipt = Outbox(connection).publish("order", 1)
@@ -104,6 +107,7 @@ def test_the_callers_factories_make_no_difference(database):
         (lambda outbox: outbox.publish("order", 1, headers={"x-delay": 1}), "steers delivery"),
         (lambda outbox: outbox.publish_many([Outgoing("order", 1), "order"]), r"messages\[1\]"),
         (lambda outbox: outbox.cancel("order", key=7.5), "must be text"),
+        (lambda outbox: outbox.reschedule("order", key=7), "give the new time"),
     ],
 )
 def test_a_bad_argument_is_refused_before_any_statement(sqlite, call, cause):
@@ -124,16 +128,15 @@ def test_a_user_who_cannot_create_the_table_is_told_so_and_can_use_it_later(post
     role, connection = f"r{secrets.token_hex(4)}", postgres.connect()
     postgres.admin.execute(f"CREATE ROLE {role}; REVOKE CREATE ON SCHEMA public FROM PUBLIC")
     connection.execute(f"SET ROLE {role}")
-    with pytest.raises(ConfigurationError, match="create_table"):
+    with pytest.raises(ConfigurationError, match=r"create_table.*CREATE SCHEMA"):
         Outbox(connection).publish("order", 1)
     connection.execute("SELECT 'still usable'")
     connection.commit()
 
     with postgres.admin.transaction():
         Outbox(postgres.admin).create_table()
-    postgres.admin.execute(
-        f"GRANT SELECT, INSERT, UPDATE ON mqdelay_outbox, mqdelay_outbox_version TO {role}"
-    )
+    postgres.admin.execute(f"GRANT SELECT, INSERT, UPDATE ON {postgres.table} TO {role}")
+    postgres.admin.execute(f"GRANT SELECT ON {postgres.table}_info TO {role}")
     receipt = Outbox(connection).publish("order", 1, key="7")
     connection.commit()
     assert postgres.waiting() == [receipt.id]
@@ -164,4 +167,4 @@ def test_serializable_writers_neither_wait_for_nor_fail_each_other(postgres, rep
         connection.execute("SET CONSTRAINTS ALL IMMEDIATE")  # Lets the work of their commits overlap.
     for connection in connections:
         connection.commit()
-    assert len([id for id in postgres.waiting() if id]) == 6
+    assert len(postgres.waiting()) == 6

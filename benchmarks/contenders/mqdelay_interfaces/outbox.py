@@ -1,10 +1,12 @@
-"""An outbox on sqlite3 or psycopg. Its relay sends to a worker on `memory://`, so no broker sets the pace."""
+"""An outbox on a bare driver. Its relay sends to a worker on `memory://`, so no broker sets the pace."""
 
 import asyncio
 import sqlite3
 from contextlib import asynccontextmanager, closing
+from urllib.parse import urlsplit
 
 import psycopg
+import pymysql
 
 from benchmarks.contenders import URL, journal
 from benchmarks.contenders.mqdelay import TOPIC, worker
@@ -32,7 +34,7 @@ class Application:
     async def transactions(self, span, publishes):
         """Each stores an order of the application's own."""
         for n in range(*span):
-            self._connection.execute(f"INSERT INTO orders VALUES ({n})")
+            self._connection.cursor().execute(f"INSERT INTO orders VALUES ({n})")
             if publishes:
                 Outbox(self._connection).publish(TOPIC, payload(n))
             self._connection.commit()
@@ -51,6 +53,10 @@ class Application:
 
 
 def connect():
+    if URL.startswith("mysql:"):
+        url = urlsplit(URL)
+        login = {"user": url.username, "password": url.password, "database": url.path[1:]}
+        return pymysql.connect(host=url.hostname, port=url.port, **login)
     if not URL.startswith("sqlite:"):
         return psycopg.connect(URL)
     connection = sqlite3.connect(URL.removeprefix("sqlite:///"))
@@ -61,7 +67,7 @@ def connect():
 @asynccontextmanager
 async def sender():
     with closing(connect()) as connection:
-        connection.execute("CREATE TABLE orders (id INTEGER PRIMARY KEY)")
+        connection.cursor().execute("CREATE TABLE orders (id INTEGER PRIMARY KEY)")
         Outbox(connection).create_table()
         connection.commit()
         async with Client("memory://") as client, worker.running(client):
