@@ -139,6 +139,7 @@ async def test_a_relay_shows_its_rows_even_before_it_can_send(mq, tmp_path, rest
         Outbox(db).publish("order", 1)
     relay = Relay(f"sqlite:///{tmp_path}/app.db")
     async with serving(0, watch=[relay]) as port:
-        await shows(port, {"mqdelay_outbox_rows": 1, "mqdelay_healthy": 0})
+        series = await shows(port, {"mqdelay_outbox_rows": 1, "mqdelay_outbox_refused_rows": 0})
+        assert 0 <= series["mqdelay_outbox_oldest_seconds"] < 60 and not series["mqdelay_healthy"]
         async with relay.running(mq):
-            await shows(port, {"mqdelay_outbox_rows": 0, "mqdelay_healthy": 1})
+            await shows(port, {"mqdelay_outbox_rows": 0, "mqdelay_outbox_oldest_seconds": 0})
