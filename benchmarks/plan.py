@@ -52,7 +52,7 @@ _PLUGIN = ["mqdelay-rabbitmq-4.0", "plugin"]
 _SLOW_PEERS = ["arq", "saq", "dramatiq", "procrastinate"]
 _SERVERS = [*_RABBITMQ, "mqdelay-redis", "mqdelay-postgres"]
 _STORES = ["mqdelay-redis", "mqdelay-postgres", "mqdelay-sqlite"]
-_OUTBOXES = ["mqdelay-outbox-postgres", "mqdelay-outbox-sqlite"]
+_OUTBOXES = ["mqdelay-outbox-postgres", "mqdelay-outbox-mariadb", "mqdelay-outbox-sqlite"]
 _MEMORY = ["mqdelay-heap", "mqdelay-wheel"]
 
 PARTS = {

@@ -97,6 +97,7 @@ CONTENDERS = {
         _interface("celery-unpooled", "Celery on mqdelay, no pool", "celery_unpooled", worker=_CELERY),
         _interface("django", "Django's tasks on mqdelay", "django_backend", worker=_DJANGO),
         _interface("outbox-postgres", "Outbox on psycopg", "outbox", "postgres"),
+        _interface("outbox-mariadb", "Outbox on PyMySQL", "outbox", "mariadb"),
         _interface("outbox-sqlite", "Outbox on sqlite3", "outbox", "sqlite"),
     ]
 }
@@ -108,6 +109,7 @@ SERVER_LABELS = {
     "redis": "Redis",
     "redis-expiry": "Redis",
     "postgres": "PostgreSQL",
+    "mariadb": "MariaDB",
     "sqlite": "SQLite",
     "rocketmq": "RocketMQ",
     "memory": "Memory",

@@ -5,10 +5,12 @@ import secrets
 from contextlib import ExitStack, contextmanager
 
 import psycopg
+import pymysql
 import redis
 
-from harness import Postgres, RabbitMQ, Redis
+from harness import MariaDB, Postgres, RabbitMQ, Redis
 from harness.base import LOOPBACK, free_port
+from harness.mariadb import login
 from harness.rocketmq import GRPC, RocketMQ
 
 PLUGIN_FILE = os.environ.get("MQDELAY_TEST_PLUGIN_FILE")
@@ -37,6 +39,14 @@ def _database(server):
 
 
 @contextmanager
+def _mariadb_database(server):
+    with pymysql.connect(**login(server.url)) as connection:
+        connection.cursor().execute("CREATE DATABASE bench")
+        yield server.url.removesuffix("app") + "bench"
+        connection.cursor().execute("DROP DATABASE bench")
+
+
+@contextmanager
 def _namespace(server):
     namespace = f"b{secrets.token_hex(4)}"
     server.set_up(namespace, ["bench"], ["bench"])
@@ -59,6 +69,7 @@ _KINDS = {
     "redis": (Redis, _flushed),
     "redis-expiry": (lambda: Redis("--notify-keyspace-events", "Ex"), _flushed),
     "postgres": (Postgres, _database),
+    "mariadb": (MariaDB, _mariadb_database),
     "rocketmq": (_rocketmq, _namespace),
 }
 

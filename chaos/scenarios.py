@@ -9,7 +9,7 @@ from chaos.faults import SKEW_SECONDS, Harm, named, signal, skew
 from chaos.processes.plain_amqp import SOURCE, TARGET
 from chaos.processes.stage import TOPIC, URGENT_TOPIC
 from chaos.world import World
-from harness import Postgres, RabbitCluster, RabbitMQ, Redis, Server
+from harness import MariaDB, Postgres, RabbitCluster, RabbitMQ, Redis, Server
 from harness.rocketmq import RocketMQ
 
 
@@ -119,11 +119,15 @@ def own_exchange(through: str) -> Callable[[World], None]:
     return build
 
 
-def relay(world: World) -> None:
-    database, world.url = world.serve(Postgres()).url, world.serve(RabbitMQ("4.3")).url
-    add_workers(world, world.url)
-    world.add("publisher", "outbox_writer", database, rate=world.rate)
-    world.add_daemon("relay", "--from", world.through_proxy(database), "--to", world.through_proxy(world.url))
+def relay(make_database: Callable[[], Server]) -> Callable[[World], None]:
+    def build(world: World) -> None:
+        database, world.url = world.serve(make_database()).url, world.serve(RabbitMQ("4.3")).url
+        add_workers(world, world.url)
+        world.add("publisher", "outbox_writer", database, rate=world.rate)
+        source, target = world.through_proxy(database), world.through_proxy(world.url)
+        world.add_daemon("relay", "--from", source, "--to", target)
+
+    return build
 
 
 # These come first, since they make messages minutes late. Those then wait through all the other faults.
@@ -181,7 +185,8 @@ CHAOS = {
         f"exchange-{through}": Scenario(own_exchange(through), 60, PUBLISHER, hold_up_limit=15)
         for through in ("client", "aio-pika", "pika")
     },
-    "relay": Scenario(relay, 200, DAEMON),
+    "relay": Scenario(relay(Postgres), 200, DAEMON),
+    "relay-mariadb": Scenario(relay(MariaDB), 200, DAEMON),
 }
 SOAK = {
     f"soak-{name}": Scenario(build, 40, CUT * 30, soak_seconds=900)

@@ -52,8 +52,6 @@ async def test_messages_in_every_state_are_handled_whole(site, release):
     assert retry.attempt > 1
 
 
-# In SQL the format is newer, and test_sql_tables.py sees a released process refuse it.
-@pytest.mark.targets(where=lambda target: target.name not in ("sqlite", "postgres"))
 @pytest.mark.names(topics=["order", "every.a.job"])
 @pytest.mark.parametrize("release", ["0.2.0"], indirect=True)
 @pytest.mark.targets("sqlite", "postgres", "redis", "rabbitmq-4.3", "rocketmq")
@@ -70,6 +68,8 @@ async def test_postponements_options_and_a_periodic_job_go_on(site, release):
     assert min(ticks) < started < max(ticks) and len(set(ticks)) == len(ticks)
 
 
+# In SQL the format is newer, and test_sql_tables.py sees a released process refuse it.
+@pytest.mark.targets(where=lambda target: target.name not in ("sqlite", "postgres"))
 async def test_a_released_worker_handles_what_is_stored_today(site, mq, release):
     def fail(message):
         raise Retry("2s")
