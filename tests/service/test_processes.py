@@ -188,7 +188,7 @@ STUCK_ONCE = """
     @worker.on("order", {options})
     {kind} handle(message):
         time.sleep(600 if is_first else 0)
-        print("finished", message.body)
+        os.write(1, b"finished %d; " % message.body)  # Threads that print mix their words.
 """
 
 
