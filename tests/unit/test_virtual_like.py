@@ -86,7 +86,7 @@ def test_the_limit_on_postponing_counts_from_the_virtual_publish():
 
 def test_captured_clients_and_outboxes_are_refused_and_listed():
     with VirtualClient(capture=True, like="amqp://") as mq, closing(sqlite3.connect(":memory:")) as database:
-        for sender in [BlockingClient()]:
+        for sender in (BlockingClient(), Outbox(database)):
             with pytest.raises(Unsupported, match="366 days"), database:
                 database.execute("BEGIN")
                 sender.publish("order", 0, delay="450d", key="7")
