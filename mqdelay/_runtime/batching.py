@@ -1,6 +1,7 @@
 """Sharing round trips between concurrent requests."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, TypeVar
@@ -56,7 +57,8 @@ class Batcher(Generic[Request, Answer]):
         self._queue.clear()
 
     async def _send_next_batch(self) -> None:
-        if self._linger and len(self._queue) < self._last_size:
+        # Under freezegun the clock stands still, and the alarm would never ring.
+        if self._linger and len(self._queue) < self._last_size and time.monotonic() < time.monotonic():
             self._grown.clear()
             alarm = asyncio.get_running_loop().call_later(self._linger, self._grown.set)
             await self._grown.wait()
