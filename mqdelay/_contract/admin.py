@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Literal, Protocol, runtime_checkable
 
 from mqdelay._contract.delivery import Delivery
@@ -22,6 +23,29 @@ class GroupStats:
     """Due, and not held by a worker."""
     dead: int | None
     consumers: int | None = None
+    """Unknown while a pause or a limit keeps its workers from fetching."""
+    paused: bool = False
+    """Whether one of `Stats.pauses` applies to it."""
+    limited: bool = False
+    """Whether it has a backlog, and a worker that runs it under a `limit=`."""
+
+
+@dataclass(frozen=True, slots=True)
+class GroupPause:
+    """A time in which a group starts no message. `str()` puts it in a sentence."""
+
+    group: str
+    topic: str | None
+    """None for all of the group's topics."""
+    until: datetime | None
+    """None if it lasts until it is resumed."""
+    throttled: bool = False
+    """Whether a handler raised `Throttled`. If not, an operator paused it."""
+
+    def __str__(self) -> str:
+        who = f"Group {self.group} on {self.topic}" if self.topic else f"Group {self.group}"
+        until = f"{self.until:%Y-%m-%d %H:%M:%SZ}" if self.until else "it is resumed"
+        return f"{who} is {'throttled' if self.throttled else 'paused'} until {until}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +108,8 @@ class Stats:
 
     The figure can be ten seconds old, and a busy rung has a few for a moment.
     """
+    pauses: Sequence[GroupPause] | None = ()
+    """Those in force for the groups and topics that were asked about."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -56,6 +56,9 @@ class Controls(Protocol):
     async def led(self, inboxes: Sequence[Inbox]) -> set[Inbox]:
         """Those that some process leads now. Creates nothing."""
 
+    async def may_know(self, group: str) -> bool:
+        """False if it is certain that the group has never been set up or watched."""
+
     async def remove(self, group: str) -> None:
         """Delete all that is kept for a group that is retired."""
 

@@ -92,6 +92,11 @@ class Worker:
         return bool(self._consumers) and all(one.healthy for one in self._consumers) and not any_crashed()
 
     @property
+    def paused(self) -> set[str]:
+        """The topics that a pause or a throttle holds back just now. Safe on any thread."""
+        return {one.inbox.topic for one in self._consumers if one.brakes.paused}
+
+    @property
     def needs_restart(self) -> bool:
         """Whether attempts that timed out, and never ended, have used up a plain handler's threads."""
         return any(one.out_of_threads for one in self._consumers)

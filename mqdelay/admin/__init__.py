@@ -1,6 +1,6 @@
 """Look into a backend and repair it: what `mqdelay stats`, `dead`, `unsubscribe` and `doctor` do."""
 
-from mqdelay._contract.admin import Finding, GroupStats, KeptStats, KeptTally, Stats
+from mqdelay._contract.admin import Finding, GroupPause, GroupStats, KeptStats, KeptTally, Stats
 from mqdelay.admin._admin import Admin, BlockingAdmin
 from mqdelay.admin._letters import DeadLetter, Tally
 from mqdelay.admin._waiting import PendingList
@@ -10,6 +10,7 @@ __all__ = [
     "BlockingAdmin",
     "DeadLetter",
     "Finding",
+    "GroupPause",
     "GroupStats",
     "KeptStats",
     "KeptTally",

@@ -5,7 +5,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from mqdelay._client.blocking_calls import BlockingCalls, call_through
 from mqdelay._client.client import Client, session_of
 from mqdelay._client.session import Session
-from mqdelay._contract.admin import Finding, GroupStats, KeepsUnroutable, KeptTally, Stats
+from mqdelay._contract.admin import Finding, GroupPause, GroupStats, KeepsUnroutable, KeptTally, Stats
 from mqdelay._model.durations import Duration
 from mqdelay._model.errors import InvalidArgument, Unsupported
 from mqdelay._model.limits import Key
@@ -14,6 +14,7 @@ from mqdelay._worker.worker import Worker
 from mqdelay.admin._doctor import examine
 from mqdelay.admin._groups import rename_group, unsubscribe_group
 from mqdelay.admin._letters import DeadLetter, Selection, Tally
+from mqdelay.admin._pauses import count_with_pauses, list_pauses, pause_group, resume_group
 from mqdelay.admin._scope import AnyGroup, AnyTopic, Scope
 from mqdelay.admin._waiting import PendingList, list_waiting
 
@@ -40,12 +41,12 @@ class Admin:
         return admin
 
     async def stats(self, group: AnyGroup = None, topic: AnyTopic = None, *, estimate: bool = False) -> Stats:
-        """Count, and change nothing. `group` and `topic` narrow `Stats.groups` only.
+        """Count, and change nothing. `group` and `topic` narrow `Stats.groups` and `Stats.pauses` only.
 
         PostgreSQL reads every waiting message to count it. With `estimate`, it takes numbers of 10,000 or
         more from a sample, which costs the same however many wait. `Stats.estimated` says if it did.
         """
-        return await Scope(group, topic).stats(self._session.use().admin, estimate)
+        return await count_with_pauses(self._session, Scope(group, topic), estimate)
 
     async def topics(self) -> list[str]:
         """The names of the topics that `waiting` looks at, sorted. Some may have nothing waiting just now.
@@ -147,11 +148,34 @@ class Admin:
         selection = Selection(self._session, Scope(group, topic), id, key, limit, where)
         return await selection.process("drop", progress, dry_run)
 
+    async def pause(
+        self, group: str | Worker, topic: AnyTopic = None, *, duration: Duration | None = None
+    ) -> GroupPause:
+        """Keep a group from starting messages, of one topic or of all, for `duration` or until `resume`.
+
+        It takes hold within 5 seconds, and outlasts restarts. Running handlers finish, and publishing goes
+        on. It replaces an earlier pause of the same group and topic. A `Worker` stands for its whole group.
+        """
+        return await pause_group(self._session, group, topic, duration)
+
+    async def resume(self, group: str | Worker, topic: AnyTopic = None) -> list[GroupPause]:
+        """End the pauses and throttles of one topic, or all of a group's. Returns those that it ended.
+
+        If the whole group is paused and you name a topic, its other topics each stay paused.
+        """
+        return await resume_group(self._session, group, topic)
+
+    async def pauses(self, group: AnyGroup = None, topic: AnyTopic = None) -> list[GroupPause]:
+        """The pauses and throttles in force. The pause of a whole group is listed for any topic."""
+        scope = Scope(group, topic)
+        inboxes = [] if scope.group else await self._session.use().admin.inboxes()
+        return await list_pauses(self._session, scope, [inbox.group for inbox in inboxes if inbox in scope])
+
     async def unsubscribe(
         self, group: str | Worker, topic: AnyTopic = None, *, dry_run: bool = False
     ) -> list[GroupStats]:
-        """Retire a group, discarding its backlog, retries and dead letters. Returns what it had."""
-        return await unsubscribe_group(self._session.use().admin, group, topic, dry_run)
+        """Retire a group, discarding its backlog, retries, dead letters and pauses. Returns what it had."""
+        return await unsubscribe_group(self._session, group, topic, dry_run)
 
     async def rename(
         self, group: str | Worker, to: str | Worker, topic: AnyTopic = None, *, dry_run: bool = False
@@ -162,10 +186,12 @@ class Admin:
         subscribed, the groups are merged, and a message that both were given runs twice. `topic` moves
         only that topic; if `to` is a `Worker`, only its topics move. With `dry_run`, nothing changes.
 
+        What was paused stays paused.
+
         Periodic jobs stay behind, since the new group starts its own: `unsubscribe` the old name to end them.
         An interruption loses nothing: call it again to finish. RocketMQ raises `Unsupported`.
         """
-        return await rename_group(self._session.use().admin, group, to, topic, dry_run)
+        return await rename_group(self._session, group, to, topic, dry_run)
 
     async def release_kept(self, exchange: str, *, keys: str = "*") -> KeptTally:
         """RabbitMQ: deliver the messages kept for an exchange of yours, if a queue now takes them.
@@ -225,6 +251,9 @@ class BlockingAdmin:
     scan_dead_letters = _blocking(Admin.scan_dead_letters)
     replay = _blocking(Admin.replay)
     drop = _blocking(Admin.drop)
+    pause = _blocking(Admin.pause)
+    resume = _blocking(Admin.resume)
+    pauses = _blocking(Admin.pauses)
     unsubscribe = _blocking(Admin.unsubscribe)
     rename = _blocking(Admin.rename)
     release_kept = _blocking(Admin.release_kept)

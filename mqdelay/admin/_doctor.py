@@ -4,10 +4,11 @@ import asyncio
 from collections.abc import Iterator
 
 from mqdelay._client.session import Session
-from mqdelay._contract.admin import Admin, Finding, GroupStats, Stats
+from mqdelay._contract.admin import Finding, GroupStats, Stats
 from mqdelay._model.envelope import Inbox
 from mqdelay._model.errors import MqdelayError
 from mqdelay.admin._canary import PREFIX, send_canary
+from mqdelay.admin._pauses import count_with_pauses
 from mqdelay.admin._scope import Scope
 
 _LOOKS, _SECONDS_BETWEEN_LOOKS = 3, 2.0
@@ -22,24 +23,28 @@ async def examine(session: Session, scope: Scope) -> list[Finding]:
     findings: list[Finding] = []
     try:
         findings += await admin.diagnose()
-        findings += _judge(*await _watch_backlogs(admin, scope), scope)
+        findings += _judge(*await _watch_backlogs(session, scope), scope)
     except MqdelayError as error:
         fix = "Check the URL, its password if it has one, and that any server that it names is up"
         return [*findings, Finding("fault", f"Cannot examine {session.address}: {error}", fix)]
     return [*findings, await send_canary(session)]
 
 
-async def _watch_backlogs(admin: Admin, scope: Scope) -> tuple[Stats, set[Inbox]]:
+async def _watch_backlogs(session: Session, scope: Scope) -> tuple[Stats, set[Inbox]]:
     """The latest counts, and the inboxes whose backlog never shrank.
 
     To a server, a worker whose handlers all hang is a consumer like any other.
     """
-    stats = await scope.stats(admin)
-    standing = {inbox: group.ready or 0 for inbox, group in _backlogs(stats).items() if group.consumers != 0}
+    stats = await count_with_pauses(session, scope)
+    standing = {
+        inbox: group.ready or 0
+        for inbox, group in _backlogs(stats).items()
+        if group.consumers != 0 and not (group.paused or group.limited)
+    }
     for _ in range(_LOOKS):
         if standing:
             await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
-            stats = await scope.stats(admin)
+            stats = await count_with_pauses(session, scope)
             now = {inbox: group.ready or 0 for inbox, group in _backlogs(stats).items()}
             standing = {inbox: now[inbox] for inbox, ready in standing.items() if now.get(inbox, 0) >= ready}
     return stats, set(standing)
@@ -52,6 +57,7 @@ def _backlogs(stats: Stats) -> dict[Inbox, GroupStats]:
 
 def _judge(stats: Stats, standing: set[Inbox], scope: Scope) -> Iterator[Finding]:
     yield from _judge_groups(stats, scope)
+    yield from _judge_pauses(stats)
     for inbox, group in _backlogs(stats).items():
         yield _judge_backlog(group, inbox in standing)
     counts = {"waiting": stats.waiting, "parked": stats.parked, "unreadable": stats.unreadable}
@@ -97,8 +103,21 @@ def _judge_groups(stats: Stats, scope: Scope) -> Iterator[Finding]:
             )
 
 
+def _judge_pauses(stats: Stats) -> Iterator[Finding]:
+    if stats.pauses is None and stats.groups is not None:
+        yield Finding("unknown", "Pauses could not be read", "Check that this user may read them")
+    for pause in stats.pauses or ():
+        if pause.throttled:
+            yield Finding("ok", str(pause))
+        else:
+            names = f"{pause.group} {pause.topic}" if pause.topic else pause.group
+            yield Finding("warning", str(pause), f"Once it may go on, run `mqdelay resume {names}`")
+
+
 def _judge_backlog(group: GroupStats, is_standing: bool) -> Finding:
     has = f"Group {group.group} on {group.topic} has {counted(group.ready or 0, 'due message')}"
+    if group.paused or group.limited:
+        return Finding("ok", f"{has}, held back by its {'pause' if group.paused else 'limit'}")
     if group.consumers == 0:
         fix = f"Start its worker; or, if it is retired, run `mqdelay unsubscribe {group.group} {group.topic}`"
         return Finding("fault", f"{has} and no consumer", fix)

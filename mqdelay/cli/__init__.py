@@ -11,6 +11,7 @@ from mqdelay.cli import (
     dead,
     doctor,
     kept,
+    pause,
     publish,
     relay,
     rename,
@@ -41,6 +42,8 @@ app.command()(stats.stats)
 app.add_typer(waiting.app, name="waiting")
 app.add_typer(dead.app, name="dead")
 app.add_typer(kept.app, name="kept")
+app.command()(pause.pause)
+app.command()(pause.resume)
 app.command()(web.web)
 app.command()(doctor.doctor)
 app.command()(setup.setup)

@@ -59,6 +59,10 @@ def stats_screen(stats: Stats) -> RenderableType:
         parts += ["", groups_table(stats.groups)]
     else:
         parts.append(Text.assemble(("Groups", "bold"), ": ", "unknown" if stats.groups is None else "none"))
+    if stats.pauses:
+        parts += ["", *(_text(str(pause), "yellow") for pause in stats.pauses)]
+    elif stats.pauses is None and stats.groups:
+        parts += ["", _heading("Pauses", None)]
     if stats.note:
         parts += ["", _text(f"{stats.note}.", "dim")]
     return Group(*parts)
@@ -70,9 +74,9 @@ def groups_table(groups: Sequence[GroupStats]) -> Table:
     table = Table(*names, *counts, box=None, pad_edge=False)
     for group in groups:
         dead = _count(group.dead, "red" if group.dead else "")
-        table.add_row(
-            _text(group.group), _text(group.topic), _count(group.ready), dead, _count(group.consumers)
-        )
+        state = "paused" if group.paused else "limited" if group.limited else None
+        consumers = Text(state, "yellow") if state else _count(group.consumers)
+        table.add_row(_text(group.group), _text(group.topic), _count(group.ready), dead, consumers)
     return table
 
 

@@ -25,6 +25,8 @@ _REST_PER_SECOND_OF_COUNTING = 30
 _HELP = {
     "mqdelay_healthy": "1 if /health answers 200, and otherwise 0.",
     "mqdelay_oldest_attempt_seconds": "How long the oldest running attempt has run.",
+    "mqdelay_paused": "1 while a pause or a throttle holds the topic back, and otherwise 0.",
+    "mqdelay_limited": "1 for a topic that has a limit.",
     "mqdelay_ready": "Messages that are due, and that no worker holds.",
     "mqdelay_dead": "Dead letters.",
     "mqdelay_waiting": "Messages that are not yet due.",
@@ -76,11 +78,13 @@ class Gauges:
     def read(self, ask_server: bool = True) -> list[Sample]:
         counts = [self._messages, *self._rows] if any(map(running_on, self._workers)) else self._rows
         samples = [sample for count in counts for sample in count.read()] if ask_server else []
-        return samples + [
-            Sample("mqdelay_oldest_attempt_seconds", seconds, worker.group, topic)
-            for worker in self._workers
-            for topic, seconds in worker.oldest_attempts.items()
-        ]
+        for worker in self._workers:
+            paused = worker.paused
+            for topic, seconds in worker.oldest_attempts.items():
+                samples.append(Sample("mqdelay_oldest_attempt_seconds", seconds, worker.group, topic))
+                samples.append(Sample("mqdelay_paused", topic in paused, worker.group, topic))
+            samples += (Sample("mqdelay_limited", 1, worker.group, topic) for topic in worker.limits)
+        return samples
 
 
 class _Count:

@@ -71,6 +71,8 @@ def test_each_alert_fires_at_the_first_failure_and_then_clears(tmp_path, succeed
 
 PROCESS, JOB = {"job": "orders", "instance": "one"}, {"job": "orders"}
 TICKS = {"group": "a", "topic": "every.a.sweep"}
+LABELS = {name: [INBOX] for name in ("oldest_attempt_seconds", "ready", "dead", "limited")}
+LABELS["paused"] = [INBOX, TICKS]
 
 
 def scraped(up=1, runs=True, ticks=True, **changes):
@@ -78,12 +80,12 @@ def scraped(up=1, runs=True, ticks=True, **changes):
     if not up:
         return {} if up is None else {"up{": 0}
     gauges = {"healthy": 1, "oldest_attempt_seconds": 2, "ready": 5, "dead": 0, "stalled": 0}
+    gauges |= {"paused": 0, "limited": None}
     gauges |= {"outbox_oldest_seconds": 1, "outbox_refused_rows": 0, **changes}
     text = to_text(
-        Sample(
-            f"mqdelay_{name}", value, **INBOX if name in ("oldest_attempt_seconds", "ready", "dead") else {}
-        )
+        Sample(f"mqdelay_{name}", value, **labels)
         for name, value in gauges.items()
+        for labels in LABELS.get(name, [{}])
     )
     samples = re.findall(r"^(\w+){?(.*?)}? (\S+)$", text, re.MULTILINE)
     return {
@@ -105,6 +107,8 @@ STALLS = {
     "the GIL is held": ({"up": 0}, {"NotAnswering": PROCESS, "JobStopped": TICKS}),
     "no process": ({"up": None}, {"NoProcess": JOB, "JobStopped": TICKS}),
     "healthy but idle": ({"runs": False}, {"BacklogNotMoving": INBOX}),
+    "paused": ({"paused": 1, "runs": False, "ticks": False}, {}),
+    "a slow limit": ({"limited": 1, "runs": False}, {}),
     "no more ticks": ({"ticks": False}, {"JobStopped": TICKS}),
     "dead letters": ({"dead": 1}, {"DeadLettersLeft": INBOX}),
     "a rung is stuck": ({"stalled": 3}, {"StalledInRabbitMQ": JOB}),
@@ -117,7 +121,7 @@ STALLS = {
 def test_each_stall_fires_its_alerts_and_no_others(tmp_path, stall, firing):
     minutes = [scraped()] * 30 + [scraped(**stall)] * 20 + [scraped()] * 10
     series = []
-    for name in minutes[0]:
+    for name in minutes[0] | minutes[30]:
         values = [minute.get(name) for minute in minutes]
         if "_total" in name:
             values = [
@@ -136,6 +140,15 @@ def test_each_stall_fires_its_alerts_and_no_others(tmp_path, stall, firing):
         for minute in (29, 48, 59)
     ]
     assert firing.keys() <= {check["alertname"] for check in checks}
+    evaluate(tmp_path, series, checks)
+
+
+def test_a_pause_that_was_forgotten_fires(tmp_path):
+    series = [{"series": 'mqdelay_paused{group="a",topic="order"}', "values": "1x70"}]
+    checks = [
+        {"eval_time": time, "alertname": "LongPause", "exp_alerts": [{"exp_labels": INBOX}] * fires}
+        for time, fires in [("55m", False), ("65m", True)]
+    ]
     evaluate(tmp_path, series, checks)
 
 

@@ -129,6 +129,9 @@ class StoreControls:
             found |= {Inbox(group, row.topic) for row in await self._store.rows(group) if row.kind == "lead"}
         return found & set(inboxes)
 
+    async def may_know(self, group: str) -> bool:
+        return True
+
     async def remove(self, group: str) -> None:
         await self.resume(group, None)
 

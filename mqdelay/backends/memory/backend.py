@@ -99,12 +99,16 @@ class MemoryBackend:
         self.guarantees = Guarantees(durable=False, in_process=True, precision_ms=precision_ms)
         self.keys = MemoryKeys(store, clock)
         self.schedule = MemorySchedule(store)
-        self.controls = MemoryControls(store)
+        self._controls = MemoryControls(store)
         self.admin = MemoryAdmin(store, clock)
         self.setup = DeclaringSetup(self.declare)
         self.store = store
         self.subscriptions: list[MemorySubscription] = []
         self._clock = clock
+
+    @property
+    def controls(self) -> MemoryControls:
+        return self._controls
 
     async def declare(self, inboxes: Sequence[Inbox]) -> None:
         with self.store.lock:

@@ -68,6 +68,9 @@ class MemoryControls:
     async def led(self, inboxes: Sequence[Inbox]) -> set[Inbox]:
         return {inbox for inbox in inboxes if inbox in self._store.led}
 
+    async def may_know(self, group: str) -> bool:
+        return True
+
     async def remove(self, group: str) -> None:
         await self.resume(group, None)
 

@@ -49,12 +49,12 @@ class RabbitControls:
 
     async def resume(self, group: str, topic: str | None) -> None:
         queues = PauseQueues(self._topology, group)
-        if await self._exists(queues.pauses):
+        if await self.may_know(group):
             await self._read(queues, lambda notes: [note for note in notes if topic in (None, note.topic)])
 
     async def pauses(self, group: str) -> Sequence[Pause]:
         queues = PauseQueues(self._topology, group)
-        if not await self._exists(queues.pauses):
+        if not await self.may_know(group):
             return []
         return in_force(await self._read(queues), self._broker.clock.now_ms())
 
@@ -80,6 +80,10 @@ class RabbitControls:
         async with Probe(self._broker.inspecting) as probe:
             return {inbox for inbox, name in names.items() if (await probe.queue(name)).consumers}
 
+    async def may_know(self, group: str) -> bool:
+        async with Probe(self._broker.inspecting) as probe:
+            return await probe.has_queue(PauseQueues(self._topology, group).pauses) is not False
+
     async def remove(self, group: str) -> None:
         queues = PauseQueues(self._topology, group)
         async with Probe(self._broker.inspecting) as probe:
@@ -90,10 +94,6 @@ class RabbitControls:
     async def close(self) -> None:
         await asyncio.gather(self._leads.close(), *(watch.close() for watch in self._watches))
         await self._leading.close()
-
-    async def _exists(self, queue: str) -> bool:
-        async with Probe(self._broker.inspecting) as probe:
-            return await probe.has_queue(queue) is not False
 
     async def _read(self, queues: PauseQueues, to_delete: Choose = lambda _: ()) -> list[Note]:
         return await read_notes(self._broker.inspecting, queues.pauses, self._broker.clock.now_ms, to_delete)
