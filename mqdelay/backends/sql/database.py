@@ -16,7 +16,7 @@ from mqdelay._runtime.reconnecting import NotConnected
 from mqdelay.backends.leases.store import Declined, Notify
 from mqdelay.backends.sql.statements import Connection, MissingTable, Mode, Rows, Statement
 
-__all__ = ["Database", "MissingTable", "Mode", "Rows", "Statement"]
+__all__ = ["Database", "Statement"]
 
 
 class Database(ABC):
