@@ -52,12 +52,13 @@ def test_a_blocking_client_uses_the_frozen_time(target, server, tmp_path, freeze
         assert mq.publish("order", 1, delay="1h").due_at < datetime.now(UTC) + 2 * HOUR
 
 
-@pytest.mark.targets("sqlite")
 @pytest.mark.parametrize("freezer", FREEZERS)
 async def test_a_client_uses_the_frozen_time(site, freezer):
     with FREEZERS[freezer]():
         async with Client(site.url) as mq:
-            assert (await mq.publish("order", 1, delay="1h")).due_at == FROZEN + HOUR
+            await asyncio.gather(*(mq.publish("order", 1, key=n, delay="1h") for n in range(5)))
+            assert (await mq.publish("order", 1, key=7, delay="1h")).due_at == FROZEN + HOUR
+            await mq.cancel("order", key=7)
 
 
 def test_a_timeout_ends_although_the_time_is_frozen():

@@ -15,6 +15,7 @@ from pika import exceptions, spec
 from pika.adapters.asyncio_connection import AsyncioConnection
 
 from mqdelay._model.errors import ConfigurationError, MqdelayError, Unavailable
+from mqdelay.backends.rabbitmq.transport.timers import IOServices
 
 ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED = 403, 404, 406
 
@@ -197,7 +198,7 @@ class Connection(Closable):
 
     async def open(self, endpoint: pika.URLParameters) -> None:
         def request(opened: Callable[[Any], None]) -> None:
-            self._pika = _PikaConnection(endpoint, opened, self._on_closed, self._on_closed)
+            self._pika = _PikaConnection(endpoint, opened, self._on_closed, self._on_closed, IOServices())
             self._pika.add_on_connection_blocked_callback(self._on_blocked)
             self._pika.add_on_connection_unblocked_callback(self._on_blocked)
 
