@@ -11,6 +11,7 @@ time, and an outage of any length is followed by one run.
 import asyncio
 import logging
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -42,7 +43,10 @@ _LONGEST_TIMER_MS = 365 * DAY_MS
 class Ticker:
     """One worker's part in one periodic job."""
 
-    def __init__(self, handler: Handler, schedule: Schedule, session: Session) -> None:
+    def __init__(
+        self, handler: Handler, schedule: Schedule, session: Session, is_paused: Callable[[], bool]
+    ) -> None:
+        self._is_paused = is_paused
         self._handler = handler
         self._schedule = schedule
         self._session = session
@@ -66,7 +70,8 @@ class Ticker:
     async def start(self) -> None:
         # A broker that blocks publishers needs its workers all the more, so they start regardless.
         with suppress(PublishError, Unavailable):
-            await self._repair()
+            if not self._is_paused():
+                await self._repair()
         self._repairs.start()
 
     async def stop(self) -> None:
@@ -104,6 +109,9 @@ class Ticker:
         while now_ms < self._repair_at_ms:
             await asyncio.sleep(min(self._repair_at_ms - now_ms, _LONGEST_SLEEP_MS) / 1000)
             now_ms = self._read_clock()
+        if self._is_paused():  # One timer is waiting for the resume, and each repair would add another.
+            await asyncio.sleep(_LONGEST_SLEEP_MS / 1000)
+            return
         await self._publish(self._schedule.next_after(now_ms + self._margin_ms))
         self._repair_at_ms = self._next_repair() if self._is_remote else sys.maxsize
 

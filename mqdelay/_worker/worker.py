@@ -176,6 +176,9 @@ class Worker:
 
         return self._registrar(topic_of, retry, concurrency, timeout, on_dead, ticks, ())
 
+    def _is_paused(self, topic: str) -> bool:
+        return topic in self.paused
+
     def _job_topic(self, name: str) -> Topic[Any]:
         if not (isinstance(name, str) and _JOB_NAME.fullmatch(name)):
             raise InvalidArgument(
@@ -242,7 +245,7 @@ class Worker:
         session = session_of(client)
         hooks = list(dict.fromkeys([*session.hooks, *self.hooks]))
         tickers = {
-            topic: Ticker(handler, handler.schedule, session)
+            topic: Ticker(handler, handler.schedule, session, partial(self._is_paused, topic))
             for topic, handler in self._handlers.items()
             if handler.schedule
         }

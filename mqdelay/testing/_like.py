@@ -28,6 +28,9 @@ class Like:
         if refusal := self._real.backend.guarantees.keys_refusal:
             raise Unsupported(refusal)
 
+    def check_controls(self) -> None:
+        _ = self._real.backend.controls  # Raises where there are none.
+
     def check_move(self, waiting: Waiting, due_ms: int, published_ms: int) -> None:
         if self._is_broker() and due_ms != waiting.due_ms:
             check_postponement(waiting.id, waiting.due_ms, due_ms, published_ms)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from mqdelay._model.clock import Clock
 from mqdelay._model.envelope import Envelope
 from mqdelay.backends.memory.backend import MemoryBackend
+from mqdelay.backends.memory.controls import MemoryControls
 from mqdelay.backends.memory.store import Store
 from mqdelay.backends.memory.subscription import MemorySubscription
 from mqdelay.testing._like import Like
@@ -27,6 +28,12 @@ class SteppedBackend(MemoryBackend):
         super().__init__(store, clock)
         self.keys = VirtualKeys(store, clock, like, publications)
         self._publications = publications
+        self._like = like
+
+    @property
+    def controls(self) -> MemoryControls:
+        self._like.check_controls()
+        return super().controls
 
     def publish(self, envelope: Envelope) -> asyncio.Future[None]:
         self._publications.add(envelope)

@@ -1,9 +1,12 @@
 """Pauses, throttles and limits, as workers on separate clients meet them."""
 
+import asyncio
+import time
+
 import pytest
 
-from mqdelay import Limit, Outgoing, Throttled
-from mqdelay._worker import brakes
+from mqdelay import Limit, Outgoing, Throttled, Worker
+from mqdelay._worker import brakes, ticker
 from mqdelay.admin import Admin
 from mqdelay.backends.rabbitmq.controls import leads
 from tests.support import Recorder, eventually
@@ -52,3 +55,26 @@ async def test_a_standby_takes_over_a_limited_topic(site, mq, monkeypatch):
         assert standby.worker.healthy and not standby.bodies
     await mq.publish("order", "next")
     await eventually(lambda: "next" in standby.bodies)
+
+
+@pytest.mark.names(topics=["every.a.sweep"], groups=["a"])
+@pytest.mark.targets("sqlite")
+async def test_ticks_missed_during_a_pause_collapse_into_one(site, mq, monkeypatch):
+    monkeypatch.setattr(ticker, "_MARGIN_MS", 100)
+    monkeypatch.setattr(ticker, "_SHORTEST_REPAIR_GAP_MS", 100)
+    ticks, workers = [], [Worker("a") for _ in range(3)]
+    for worker in workers:
+        worker.every("1s", name="sweep")(lambda message: ticks.append(message.first_due_at.timestamp()))
+        await site.run(worker)
+    await asyncio.sleep(1.2 - time.time() % 1)
+    await Admin(mq).pause("a")
+    await eventually(lambda: all(worker.paused for worker in workers))
+    paused_at = time.time()
+    await asyncio.sleep(3)
+
+    [group] = (await Admin(mq).stats("a")).groups
+    assert group.ready == 1
+    resumed_at = time.time()
+    await Admin(mq).resume("a")
+    await eventually(lambda: ticks and ticks[-1] > resumed_at)
+    assert len([tick for tick in ticks if paused_at < tick < resumed_at]) == 1

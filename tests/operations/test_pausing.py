@@ -7,13 +7,14 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from mqdelay import InvalidArgument, Limit, Outgoing, Unavailable
+from mqdelay import InvalidArgument, Limit, Outgoing, Unavailable, Unsupported, Worker
 from mqdelay._client.client import session_of
 from mqdelay._contract.setup import Plan
 from mqdelay._model.envelope import Inbox
 from mqdelay.admin import Admin, GroupPause
 from mqdelay.backends.rabbitmq.controls import watch
 from mqdelay.monitoring._gauges import Gauges, Sample
+from mqdelay.testing import VirtualClient
 from tests.operations.helpers import add_user, at_level, command, newest_rabbitmq, queue_names, vhost
 from tests.support import Recorder, declare, eventually
 
@@ -103,6 +104,17 @@ async def test_the_commands_say_what_holds(site, mq):
     ]
     await command(site.url, "pause", "a", "order", "--for", "10m")
     assert "Group a on order is paused until 20" in (await command(site.url, "stats")).stdout
+
+
+async def test_a_virtual_client_refuses_pauses_and_limits_where_the_real_backend_does():
+    worker = Worker("a")
+    async with VirtualClient(like="rocketmq://") as mq:
+        with pytest.raises(Unsupported, match=r"\?keys="):
+            await Admin(mq).pause("a")
+    worker.on("order", limit=Limit(rate="1/s"))(lambda message: None)
+    with pytest.raises(Unsupported, match=r"\?keys="):
+        async with VirtualClient(worker, like="rocketmq://"):
+            pass
 
 
 @newest_rabbitmq
