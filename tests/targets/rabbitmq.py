@@ -7,11 +7,6 @@ class Ladder(Target):
         self.name = self.server_key = f"rabbitmq-{version}"
         self.version = version
 
-    def lane(self, folder):
-        # Most tests are on the newest version, and one lane for them all would finish long after the rest.
-        is_crowded = self.version == "4.3" and folder in ("adoption", "conformance", "operations")
-        return f"{self.name}-{folder}" if is_crowded else self.name
-
     def new_server(self):
         return RabbitMQ(self.version, quick_restarts=True)
 
