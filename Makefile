@@ -11,8 +11,9 @@ SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 check: $(INSTALLED)
 	$(MAKE) lint & $(BIN)/pytest $(WITHOUT_SERVERS) $(ARGS); tests=$$?; wait $$! && exit $$tests
 
+# Tests mostly wait, so it takes this many processes to keep two cores busy.
 test: $(INSTALLED)
-	$(BIN)/pytest -n 5 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -n 9 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 test-newest: newest
 	.venv-newest/bin/pytest $(WITHOUT_SERVERS) $(ARGS)
