@@ -1,4 +1,4 @@
-"""Cancelling by key, and what a long history of keys costs a new worker."""
+"""Cancelling by key."""
 
 import time
 
@@ -50,21 +50,6 @@ def late_cancel(stage: Stage) -> dict:
         raise RunFailed(f"only {len(in_time)} cancels returned before the due time")
     margins = sorted(margins_ms[n] for n in in_time)
     return {"handled": len(kept), "dropped": len(in_time), "margin_ms": margins[len(margins) // 2]}
-
-
-def key_history(stage: Stage, per_message: int) -> dict:
-    """Two messages begin the stream, and its last record cancels one. Then the first worker starts."""
-    stage.start(workers=0)
-    kept, cancelled = numbers = stage.numbers(2)
-    stage.publish(numbers, "at", due_ms=now_ms(), keyed=True)
-    stage.producer.ask("key_records", count=stage.scaled(1_000_000), per_message=per_message)
-    stage.producer.ask("cancel", numbers=[cancelled])
-    started_ns = time.time_ns()
-    stage.start_workers(1)
-    stage.wait_for([kept], patience=300)
-    _expect_dropped(stage, [cancelled])
-    first_s = (stage.journal.started_ns[kept] - started_ns) / 1e9
-    return {"first_s": first_s, "peak_mb": stage.workers[0].memory_mb("VmHWM")}
 
 
 def _one_in_ten(numbers: range) -> tuple[list[int], list[int]]:

@@ -5,7 +5,8 @@ from functools import partial
 from typing import NamedTuple
 
 from benchmarks.interface_workloads import INTERFACE_WORKLOADS, RELAY_BACKLOGS
-from benchmarks.key_workloads import key_history, late_cancel, mass_cancel
+from benchmarks.key_history import SIZES, key_history
+from benchmarks.key_workloads import late_cancel, mass_cancel
 from benchmarks.look_up_workloads import look_ups_at_scale, warm_get
 from benchmarks.operation_workloads import OPERATION_WORKLOADS
 from benchmarks.spread_workload import spread
@@ -37,8 +38,7 @@ WORKLOADS: dict[str, Callable[[Stage], dict]] = {
     "killed-worker": killed_worker,
     "mass-cancel": mass_cancel,
     "late-cancel": late_cancel,
-    "key-history": partial(key_history, per_message=100),
-    "key-history-unbatched": partial(key_history, per_message=1),
+    **{name: partial(key_history, paid=paid, waiting=waiting) for name, (_, paid, waiting) in SIZES.items()},
     "warm-get": warm_get,
     "look-ups-at-scale": look_ups_at_scale,
     "web-pages": web_pages,
@@ -72,8 +72,7 @@ PARTS = {
         Step("burst-keyed", _RABBITMQ),
         Step("mass-cancel", _RABBITMQ),
         Step("late-cancel", _RABBITMQ),
-        Step("key-history", _RABBITMQ),
-        Step("key-history-unbatched", _RABBITMQ),
+        *(Step(name, _RABBITMQ) for name in SIZES),
     ],
     "look-ups": [Step("warm-get", _RABBITMQ, runs=3), Step("look-ups-at-scale", _STORES)],
     "web": [Step("web-pages", ["mqdelay-postgres"])],

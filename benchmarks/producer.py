@@ -4,12 +4,11 @@ import asyncio
 import importlib
 import json
 import random
-import secrets
 import statistics
 import sys
 import time
 
-from benchmarks.contenders import journal
+from benchmarks.contenders import URL, journal
 from benchmarks.journal import now_ms
 
 IN_FLIGHT = 64
@@ -121,20 +120,10 @@ class Producer:
                 await sleep_until(moment_ms)
                 group.create_task(self._cancel(n))
 
-    async def key_records(self, count, per_message):
-        """Append what keyed publishes leave in the key stream, straight in its wire format."""
-        from benchmarks.contenders.pika_loop import confirmed_publisher
+    async def key_history(self, paid, waiting):
+        from benchmarks.key_history import measure
 
-        def records():
-            for n in range(count // 2):
-                key, version = f"order-{n}", f"{now_ms():011x}{secrets.token_hex(8)}"
-                yield from (("begin", key, version), ("commit", key, version))
-
-        publish = await confirmed_publisher()
-        batches = zip(*[records()] * per_message, strict=False)
-        await for_each(
-            batches, lambda batch: publish("mqdelay.keys", "bench", batch, id=batch[0][2]), in_flight=1000
-        )
+        return await measure(URL, paid, waiting)
 
 
 async def serve(contender):

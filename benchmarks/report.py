@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks import chart, targets
 from benchmarks.interface_workloads import INTERFACE_TABLES
+from benchmarks.key_history import SIZES as KEY_HISTORIES
 from benchmarks.operation_workloads import OPERATION_TABLES
 from benchmarks.results import Results, number
 from benchmarks.roster import CONTENDERS, SERVER_LABELS
@@ -78,8 +79,14 @@ _TABLES = {
         },
     ),
     "key-history": (
-        {"key-history": "100 records a message", "key-history-unbatched": "1 record a message"},
-        {"first_s": "First handler, s", "peak_mb": "Peak memory, MB"},
+        {name: title for name, (title, *_) in KEY_HISTORIES.items()},
+        {
+            "first_get_s": "First `get`, s",
+            "first_message_s": "First keyed message, s",
+            "beside_old_s": "The same, behind old ones, s",
+            "full_read_s": "The one full read, s",
+            "pause_ms": "Its longest pause, ms",
+        },
     ),
 }
 

@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from chaos import key_steps
 from chaos.history import Journal, Ready, Sample
 
 TOPIC, URGENT_TOPIC = "chaos", "urgent"
@@ -33,6 +34,8 @@ class Orders:
     """How a publisher reaches a user's exchange."""
     long_seconds: float = 0
     """If set, a worker also has handlers that take this long, and a plain one for the urgent topic."""
+    key_step: str = ""
+    """If set, the process stops dead after this one of `key_steps.STEPS`."""
 
 
 class Stage:
@@ -72,5 +75,8 @@ def perform(role: Callable[[Stage], Awaitable[None]]) -> None:
 
     logging.basicConfig(format="%(asctime)s %(name)s %(levelname)s %(message)s")
     orders = Orders(**json.loads(sys.argv[1]))
+    if orders.key_step:
+        key_steps.make_snapshots_small()
+        key_steps.stop_after(orders.key_step, Path(orders.folder) / key_steps.REACHED)
     with Journal(Path(orders.folder), orders.name) as journal:
         asyncio.run(main(Stage(orders, journal)))

@@ -63,7 +63,7 @@ async def test_keys_are_refused_with_the_way_out(hosts):
 
 @pytest.mark.parametrize("host", ["ec2-test.nowhere-1.compute.amazonaws.com", "a.mq.b.aws.example.invalid"])
 def test_other_hosts_keep_their_streams(host):
-    assert printed_streams(f"amqps://{host}") == ["mqdelay.keys.order"]
+    assert printed_streams(f"amqps://{host}") == ["mqdelay.keys.order", "mqdelay.snapshots.order"]
 
 
 @newest_rabbitmq

@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from mqdelay._contract.ledger import MAX_KEYED_DELAY_MS, Entry, Record
 from mqdelay._model.clock import Clock
@@ -18,13 +18,15 @@ from mqdelay._model.limits import DAY_MS
 from mqdelay.backends.ledger.rules import UNKNOWN, Prefixes, State, after_cut, apply, began_ms
 from mqdelay.backends.rabbitmq.keys.records import MAX_RECORDS_PER_MESSAGE, decode
 
+T = TypeVar("T")
 Part: TypeAlias = tuple[str, list[Any]]
 """Some of a snapshot: a table's name, and rows for it."""
 
+# `states` has row ids, so that loading a snapshot appends its rows, and only their keys go in at random.
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
     PRAGMA cache_size = -32000;
-    CREATE TABLE states (key TEXT PRIMARY KEY, due_ms INTEGER, state TEXT) WITHOUT ROWID;
+    CREATE TABLE states (key TEXT PRIMARY KEY, due_ms INTEGER, state TEXT);
     CREATE INDEX by_due ON states (due_ms, key) WHERE due_ms > 0;
     CREATE TABLE others (
         version TEXT PRIMARY KEY, key TEXT, number INTEGER, is_open INTEGER, due_ms INTEGER
@@ -84,8 +86,8 @@ class KeyIndex:
             for index, record in decode(body):
                 self._apply(record, offset * MAX_RECORDS_PER_MESSAGE + index + 1)
                 count += 1
-        if len(self._states) >= _ROWS_AT_ONCE and not self.is_frozen:
-            self._flush()
+        if len(self._states) + len(self._others) >= 2 * _ROWS_AT_ONCE and not self.is_frozen:
+            self._flush(2 * MAX_RECORDS_PER_MESSAGE)  # Much may have piled up while it was frozen.
         return count
 
     def state(self, key: str) -> State:
@@ -187,14 +189,13 @@ class KeyIndex:
             other = self._db.execute("SELECT key, number FROM others WHERE version = ?", [version]).fetchone()
         return other[1] if other and other[0] == key else None
 
-    def _flush(self) -> None:
-        states = [(key, _waits_until(state), state.encode()) for key, state in self._states.items()]
+    def _flush(self, most: int | None = None) -> None:
+        states = [(key, _waits_until(state), state.encode()) for key, state in _take(self._states, most)]
         self._db.executemany(_PUT["states"], states)
-        others = self._others.items()
+        others = _take(self._others, most and 2 * most)
         self._db.executemany(_PUT["others"], [(version, *other) for version, other in others if other])
         gone = [(version,) for version, other in others if not other]
         self._db.executemany("DELETE FROM others WHERE version = ?", gone)
-        self._states, self._others = {}, {}
 
 
 def checksum(id: str, body: bytes) -> int:
@@ -206,6 +207,10 @@ def _waits_until(state: State) -> int:
         with suppress(ValueError):
             return began_ms(state.version) + MAX_KEYED_DELAY_MS
     return state.due_ms
+
+
+def _take(changes: dict[str, T], most: int | None) -> list[tuple[str, T]]:
+    return [changes.popitem() for _ in range(min(len(changes), most or len(changes)))]
 
 
 def _parts(table: str, rows: Iterator[Any]) -> Iterator[Part]:

@@ -1,8 +1,10 @@
 """The `Ledger` on a namespace's streams."""
 
+import asyncio
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
+from itertools import count
 
 from mqdelay._contract.ledger import Entry, Record
 from mqdelay._model.clock import Clock
@@ -33,6 +35,7 @@ class StreamLedger:
         self._clock = clock
         self._may_create = may_create
         self._list_topics = list_topics
+        self._serials = count(secrets.randbits(63))
         self._streams: dict[tuple[str, StreamKind], KeyStream] = {}
 
     @property
@@ -51,7 +54,7 @@ class StreamLedger:
     async def write(self, topic: str, record: Record) -> str:
         if not record.version:
             # It starts with the time, as a hint of where in the stream it began.
-            record = Record(record.kind, record.key, f"{self._clock.now_ms():011x}{secrets.token_hex(8)}")
+            record = Record(record.kind, record.key, f"{self._clock.now_ms():011x}{next(self._serials):016x}")
         if record.kind == "cancel-prefix":
             for stream in self._streams_of(topic):
                 await stream.writer.write(*encode(record))
@@ -84,8 +87,7 @@ class StreamLedger:
         return await self._stream_for(topic, key).log.may_exist()
 
     async def close(self) -> None:
-        for stream in list(self._streams.values()):
-            await stream.close()
+        await asyncio.gather(*(stream.close() for stream in self._streams.values()))
 
     def _streams_of(self, topic: str) -> list[KeyStream]:
         kinds: list[StreamKind] = ["keys", "ticks"] if topic.startswith(JOB_PREFIX) else ["keys"]

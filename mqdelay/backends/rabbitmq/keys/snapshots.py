@@ -21,6 +21,7 @@ from mqdelay.backends.rabbitmq.keys.log import Item, Log
 _log = logging.getLogger("mqdelay")
 
 _ID = re.compile(r"([0-9a-f]+) ([0-9]{1,9}) ([0-9]{1,9})")
+_ROWS_PER_MESSAGE = 1000
 _CLOCK_TOLERANCE_MS = 60_000
 
 
@@ -75,7 +76,7 @@ class Snapshots:
             packed, batch, rows, self.rows = [], [], 0, 0
             for part in index.export():
                 batch.append(part)
-                if (rows := rows + len(part[1])) >= 1000:
+                if (rows := rows + len(part[1])) >= _ROWS_PER_MESSAGE:
                     packed.append(zlib.compress(to_json(batch), 1))
                     batch, rows, self.rows = [], 0, self.rows + rows
                     await asyncio.sleep(0)

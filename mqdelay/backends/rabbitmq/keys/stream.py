@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import random
 import re
 import time
 from collections.abc import Callable
@@ -29,6 +30,7 @@ _HINT_MARGIN_MS = 600_000
 _SECONDS_OF_PATIENCE = 0.5
 _SECONDS_TO_LOOK_AGAIN = 0.05
 _SECONDS_TO_KEEP_IDLE = 3600.0
+_SECONDS_TO_NOTICE_A_LOSS = 10.0
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 2.0, 3600.0
 
 
@@ -193,13 +195,13 @@ class KeyStream:
     async def _keep_up(self) -> None:
         pause = _FIRST_PAUSE_SECONDS
         while True:
-            await asyncio.sleep(pause)
+            await asyncio.sleep(pause * random.uniform(1, 2))  # A worker may have hundreds of topics.
             pause = min(4 * pause, _LONGEST_PAUSE_SECONDS)  # The broker logs each look for a missing stream.
             with suppress(MqdelayError):  # A check that meets the same trouble reports it.
                 if main := await self._existing_main():
-                    pause = min(pause, 60)
                     if not (main.is_following and main.is_ready):
                         await main.catch_up(exact=False)
+                    pause = _SECONDS_TO_NOTICE_A_LOSS
             for side, wanted_at in list(self._sides.items()):
                 if time.monotonic() - wanted_at > _SECONDS_TO_KEEP_IDLE:
                     await self._close_reader(side)

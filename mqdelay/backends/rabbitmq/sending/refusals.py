@@ -12,7 +12,14 @@ from mqdelay.backends.rabbitmq.inspection.counts import inboxes_among, is_down, 
 from mqdelay.backends.rabbitmq.inspection.management import Management, NoManagement
 from mqdelay.backends.rabbitmq.inspection.policies import Policies
 from mqdelay.backends.rabbitmq.inspection.probe import UNCOUNTED, Probe
-from mqdelay.backends.rabbitmq.topology.resources import TO_HEADER, TO_TOPICS, Queue, Topology, to_ready
+from mqdelay.backends.rabbitmq.topology.resources import (
+    STREAM_KINDS,
+    TO_HEADER,
+    TO_TOPICS,
+    Queue,
+    Topology,
+    to_ready,
+)
 from mqdelay.backends.rabbitmq.topology.strategy import Route
 from mqdelay.backends.rabbitmq.transport.connector import Connector
 
@@ -61,7 +68,7 @@ class RefusalCauses:
         ]:
             return _Target(rungs[0])
         if (to := route.headers.get(TO_HEADER)) is None:
-            return _Target(topology.key_stream(topic).name)
+            return _Target(route.needs[-1].name)
         if to == TO_TOPICS:
             return _Target(topology.unclaimed(topic).name, topic)
         return _Target(topology.name(str(to)))
@@ -82,7 +89,7 @@ class RefusalCauses:
     async def _find_leaderless(self, names: list[str]) -> str | None:
         async with Probe(self._connector, self._connector.timeout / 3) as probe:
             for name in names:
-                is_stream = name.startswith(self._topology.name("keys."))
+                is_stream = name.startswith(tuple(self._topology.name(f"{kind}.") for kind in STREAM_KINDS))
                 if not is_stream and await probe.queue(name, trust_zero=True) == UNCOUNTED:
                     return f"queue {name} has no leader or does not answer: is its node down?"
         return None
