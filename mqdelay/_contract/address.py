@@ -65,6 +65,8 @@ class Address:
         self._public = f"{parts.scheme}://{hosts}{parts.path}"
         self._options = {unquote(name): unquote(value) for name, value in options}
         self._known: list[str] = []
+        self.namespace = ""
+        """Set by `take_namespace`."""
         if len(self._options) < len(options):
             raise ConfigurationError("the URL gives an option twice")
         # An '&' in ?password= turns the rest of the password into options.
@@ -123,7 +125,8 @@ class Address:
 
     def take_namespace(self, default: str = "mqdelay") -> str:
         namespace = self.take("namespace")
-        return default if namespace is None else check_namespace(namespace)
+        self.namespace = default if namespace is None else check_namespace(namespace)
+        return self.namespace
 
     def take_any(self, names: Collection[str]) -> dict[str, str]:
         return {name: value for name in names if (value := self.take(name)) is not None}

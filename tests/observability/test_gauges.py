@@ -65,7 +65,7 @@ async def test_a_worker_whose_slots_all_hang_shows_everywhere(target, site, mq, 
         assert (await shows(port, stalled))[f"mqdelay_oldest_attempt_seconds{INBOX}"] >= 0.5
         assert (await asyncio.to_thread(get, port, "/live")).status_code == 200
         findings = await Admin(mq).doctor(seen.worker)
-        [backlog] = [finding for finding in findings if "98 due messages" in finding.text]
+        [backlog] = [finding for finding in findings if "has 98 " in finding.text]
         assert backlog.level == "warning" and "timeout=" in backlog.fix
 
         release.set()
