@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from urllib.parse import quote
 
-from chaos import faults
+from chaos import faults, key_faults
 from chaos.faults import SKEW_SECONDS, Harm, named, signal, skew
 from chaos.processes.plain_amqp import SOURCE, TARGET
 from chaos.processes.stage import TOPIC, URGENT_TOPIC
@@ -71,6 +72,15 @@ def serve_cluster(world: World, conf: str = "") -> str:
 
 def cluster(world: World, conf: str = "") -> None:
     add_clients(world, serve_cluster(world, conf))
+
+
+def keys_in(make_store: Callable[[], Server]) -> Callable[[World], None]:
+    def build(world: World) -> None:
+        broker, store = world.serve(RabbitMQ("4.3")), world.serve(make_store())
+        world.url = f"{broker.url}?keys={quote(store.url)}"
+        add_clients(world, world.url)
+
+    return build
 
 
 def service(serve: Callable[[World], str]) -> Callable[[World], None]:
@@ -166,6 +176,9 @@ CHAOS = {
     "cluster-short-tick": Scenario(
         partial(cluster, conf="net_ticktime = 10"), 60, [faults.partition_leader(15)] * 4
     ),
+    "keys-cluster": Scenario(cluster, 60, named(faults.disk_alarm), first=key_faults.WITH_STREAMS),
+    "keys-redis": Scenario(keys_in(Redis), 60, key_faults.WITH_A_STORE),
+    "keys-postgres": Scenario(keys_in(Postgres), 60, key_faults.WITH_A_STORE),
     "rabbitmq-4.3": Scenario(rabbitmq("4.3"), 60, EVERYTHING, first=SKEWS),
     "rabbitmq-tuned": Scenario(rabbitmq("4.3", tuned=True), 60, EVERYTHING),
     "rabbitmq-ahead": Scenario(ahead, 60, EVERYTHING),

@@ -50,7 +50,11 @@ def test_the_arguments_of_rabbitmqs_queues():
     ]
     declared = [
         item
-        for resources in [*resource_sets, topology.key_stream("order")]
+        for resources in [
+            *resource_sets,
+            *topology.key_streams("order"),
+            topology.key_stream("every.a.b", "ticks"),
+        ]
         for item in resources.declarations
     ]
 
@@ -84,6 +88,16 @@ def test_the_arguments_of_rabbitmqs_queues():
             "x-queue-type": "stream",
             "x-max-age": "400D",
             "x-stream-max-segment-size-bytes": 20_000_000,
+        },
+        "mqdelay.snapshots.order": {
+            "x-queue-type": "stream",
+            "x-max-length-bytes": 200_000_000,
+            "x-stream-max-segment-size-bytes": 20_000_000,
+        },
+        "mqdelay.ticks.every.a.b": {
+            "x-queue-type": "stream",
+            "x-max-length-bytes": 500_000,
+            "x-stream-max-segment-size-bytes": 100_000,
         },
     }
 
