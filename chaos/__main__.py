@@ -12,7 +12,7 @@ from chaos.run import Result, run
 from chaos.scenarios import CHAOS, SCENARIOS, SOAK
 
 EXAMPLES = 5
-WORST_OF = ("recovery", "hold-up", "lateness", "stall")
+WORST_OF = ("recovery", "takeover", "hold-up", "lateness", "stall")
 
 _log = logging.getLogger("chaos")
 

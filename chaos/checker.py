@@ -167,7 +167,7 @@ def recovery(
     first = dict.fromkeys(processes, math.inf)
     for start in history[Start]:
         if start.at > healed_at and start.id in fresh:
-            for process in (start.worker, fresh[start.id]):
+            for process in first.keys() & {start.worker, fresh[start.id]}:
                 first[process] = min(first[process], start.at)
     return max(at - max(healed_at, excused_until(excuses, at)) for at in first.values())
 

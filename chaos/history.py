@@ -83,6 +83,20 @@ class Fault(NamedTuple):
     """Whether a server started again."""
 
 
+class Paused(NamedTuple):
+    """From when `pause` returned until just before `resume` was called."""
+
+    at: float
+    until: float
+
+
+class Deposed(NamedTuple):
+    """The worker that ran a limited topic is about to be killed or cut off."""
+
+    at: float
+    worker: str
+
+
 class Unforwarded(NamedTuple):
     """The rungs that RabbitMQ says have yet to pass due messages on."""
 
@@ -114,6 +128,8 @@ Event = (
     | End
     | Dead
     | Fault
+    | Paused
+    | Deposed
     | Unforwarded
     | Ready
     | Crash

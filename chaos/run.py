@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
+from chaos import brakes
 from chaos.checker import Checker, leaks, levels, recovery
 from chaos.faults import Harm
 from chaos.history import Dead, End, Fault, History, Postponement, Publish, Sample
@@ -124,7 +125,7 @@ def _judge(scenario: Scenario, world: World, history: History, seconds: float) -
     stalls = stalls_after_restarts(history)
     excuses, stall_limit = (stalls, STOCK_STALL_SECONDS) if _may_stall(world) else ([], FREED_STALL_SECONDS)
     recoveries = {fault: recovery(history, fault.healed_at, world.ends, excuses) for fault in history[Fault]}
-    violations = checker.violations()
+    violations = checker.violations() | brakes.violations(history if world.is_limited else History())
     violations["slow recoveries"] = [item for item in recoveries.items() if item[1] > scenario.recovery_limit]
     hold_ups = checker.hold_ups(excuses)
     violations["held up"] = [item for item in hold_ups.items() if item[1] > scenario.hold_up_limit]
@@ -134,6 +135,7 @@ def _judge(scenario: Scenario, world: World, history: History, seconds: float) -
     figures = {
         **checker.figures(),
         "recovery": round(max(recoveries.values()), 1),
+        "takeover": round(max(brakes.takeovers(history).values(), default=0), 1),
         "hold-up": round(max(hold_ups.values(), default=0), 1),
         "lateness": round(checker.greatest_lateness(clocks_right_at), 1),
         "stall": round(max((stall.seconds for stall in stalls), default=0)),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from urllib.parse import quote
 
-from chaos import faults, key_faults
+from chaos import brake_faults, faults, key_faults
 from chaos.faults import SKEW_SECONDS, Harm, named, signal, skew
 from chaos.processes.plain_amqp import SOURCE, TARGET
 from chaos.processes.stage import TOPIC, URGENT_TOPIC
@@ -96,6 +96,19 @@ def service(serve: Callable[[World], str]) -> Callable[[World], None]:
     return build
 
 
+def limited(make_server: Callable[[], Server] | None) -> Callable[[World], None]:
+    """Three workers that share a limit, each behind a proxy of its own. With no server, on a cluster."""
+
+    def build(world: World) -> None:
+        world.is_limited = True
+        world.url = url = world.serve(make_server()).url if make_server else serve_cluster(world)
+        for _ in range(3):
+            world.add("worker", "limited_worker", world.through_proxy(url) if make_server else url, group="a")
+        world.add("publisher", "publisher", url, rate=world.rate)
+
+    return build
+
+
 def sqlite(world: World) -> None:
     world.url = f"sqlite:///{world.folder}/messages.db"
     add_clients(world, world.url)
@@ -157,6 +170,8 @@ DAEMON = KILL + NETWORK + [signal(how, "daemon") for how in ("SIGKILL", "SIGKILL
 PUBLISHER = KILL + NETWORK + [signal(how, "publisher") for how in ("SIGKILL", "SIGTERM")]
 RESTARTS = KILL * 2 + named(faults.restart_in_turn)
 TWO_KILLS = named(faults.kill_a_worker_twice)
+LOST_LEADERS = named(brake_faults.kill_the_leading_worker, brake_faults.cut_off_the_leading_worker)
+PAUSES = [*map(brake_faults.while_paused, KILL + named(brake_faults.replace_every_worker))]
 
 CHAOS = {
     "cluster-nodes": Scenario(
@@ -198,6 +213,21 @@ CHAOS = {
         f"exchange-{through}": Scenario(own_exchange(through), 60, PUBLISHER, hold_up_limit=15)
         for through in ("client", "aio-pika", "pika")
     },
+    # A backlog is worked off no faster than the limit, so recovery takes longer.
+    **{
+        f"limits-{name}": Scenario(limited(server), 30, LOST_LEADERS + PAUSES + KILL + CUT, recovery_limit=45)
+        for name, server in {
+            "rabbitmq": partial(RabbitMQ, "4.3", tuned=True),
+            "redis": Redis,
+            "postgres": Postgres,
+        }.items()
+    },
+    "limits-cluster": Scenario(
+        limited(None),
+        30,
+        [*[faults.partition_leader(15)] * 3, brake_faults.while_paused(faults.partition_leader(15))],
+        recovery_limit=45,
+    ),
     "relay": Scenario(relay(Postgres), 200, DAEMON),
     "relay-mariadb": Scenario(relay(MariaDB), 200, DAEMON),
 }

@@ -77,13 +77,15 @@ class World(ExitStack):
         self.roles: dict[str, list[Process]] = {"worker": [], "daemon": [], "publisher": []}
         self.groups: set[str] = set()
         self.topics = [TOPIC]
+        self.is_limited = False
         self.recent = History()
         """What has happened since the last fault began. It is polled, and so is kept small."""
 
     @property
     def ends(self) -> list[str]:
-        """The names of the publishers and the workers."""
-        return [process.name for process in self.roles["publisher"] + self.roles["worker"]]
+        """The names of the publishers and the workers, unless some of those only stand by."""
+        workers = [] if self.is_limited else self.roles["worker"]
+        return [process.name for process in self.roles["publisher"] + workers]
 
     def wait_for(self, condition: Callable[[History], object], seconds: float, pause: float = 0.3) -> bool:
         deadline = time.monotonic() + seconds

@@ -8,13 +8,13 @@ from weakref import WeakKeyDictionary
 
 from chaos.history import End, Start
 from chaos.processes.stage import TOPIC, URGENT_TOPIC, Stage, perform
-from mqdelay import Client, Message, Reject, Retry, Unavailable, Worker
+from mqdelay import Client, Limit, Message, Reject, Retry, Unavailable, Worker
 
 RETRY_SECONDS = 1
 SLOW_SECONDS = 0.3
 
 
-async def work(stage: Stage) -> None:
+async def work(stage: Stage, limit: Limit | None = None) -> None:
     name, group, skew = stage.orders.name, stage.orders.group, stage.orders.skew
     worker = Worker(group)
     first_look: WeakKeyDictionary[asyncio.Task, float] = WeakKeyDictionary()
@@ -26,7 +26,7 @@ async def work(stage: Stage) -> None:
                 first_look.setdefault(task, time.time())
         return stage.clock()
 
-    @worker.on(TOPIC, retry=[timedelta(seconds=RETRY_SECONDS)] * 2)
+    @worker.on(TOPIC, retry=[timedelta(seconds=RETRY_SECONDS)] * 2, limit=limit)
     async def handle(message: Message) -> None:
         id, attempt, script = message.id, message.attempt, message.body["script"]
         stage.record(Start(time.time(), id, group, name, attempt, first_look[asyncio.current_task()], skew))
