@@ -5,6 +5,8 @@ from typing import NamedTuple, Protocol
 
 from mqdelay._model.envelope import Inbox
 
+WATCH_OUTAGE = "Cannot read the group's pauses, so a new pause or a resume has no effect yet"
+
 
 class Pause(NamedTuple):
     """A time in which a group starts no message."""

@@ -120,10 +120,10 @@ async def _split(
     controls = session.use().controls
     longer = {one.topic for one in stored if not one.throttled and _length(one) > _length(whole)}
     try:
-        others = set(topics) - longer - {but}
-        await for_each(others, lambda other: controls.pause(name, whole._replace(topic=other)))
+        for other in set(topics) - longer - {but}:
+            await controls.pause(name, whole._replace(topic=other))
         await controls.pause(name, whole._replace(left_ms=0))
-    except PublishError as error:
+    except (PublishError, Unavailable) as error:
         raise Unavailable(
             f"all of group {name!r} is paused, and pauses for its other topics cannot be stored: {error}. "
             "Resuming the whole group stores nothing"

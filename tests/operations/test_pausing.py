@@ -150,6 +150,9 @@ async def test_during_an_alarm_workers_start_and_a_resume_works(site, server, mq
         assert sorted(await seen.wait_for(5)) == list(range(5))
     finally:
         server.ctl("set_disk_free_limit", "50MB")
+    await mq.publish("order", "after")
+    await seen.wait_for(6)
+    assert await admin.pauses("a") == []  # What the alarm held up must not arrive now.
 
 
 @newest_rabbitmq

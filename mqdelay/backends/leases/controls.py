@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Literal, NamedTuple, Protocol
 
-from mqdelay._contract.controls import Pause
+from mqdelay._contract.controls import WATCH_OUTAGE, Pause
 from mqdelay._model.envelope import Inbox
 from mqdelay._runtime.holding import Hold, Moment
 from mqdelay._runtime.reconnecting import reconnecting
@@ -56,7 +56,7 @@ class ControlStore(Protocol):
 class _Watch:
     def __init__(self, read: Callable[[], Awaitable[None]], watches: set["_Watch"]) -> None:
         self.noticed = asyncio.Event()
-        self.loop = BackgroundLoop("pauses", self._wait_and_read)  # The subscriptions report outages.
+        self.loop = BackgroundLoop("pauses", self._wait_and_read, outage=WATCH_OUTAGE)
         self._read = read
         self._watches = watches
         watches.add(self)

@@ -8,6 +8,7 @@ from pika import BasicProperties
 
 from mqdelay._contract.controls import Pause
 from mqdelay._model.envelope import Inbox
+from mqdelay._model.errors import PublishError, Unavailable
 from mqdelay._runtime.holding import Hold
 from mqdelay.backends.rabbitmq.broker import Broker
 from mqdelay.backends.rabbitmq.controls.leads import HEARTBEAT_SECONDS, Leads
@@ -40,6 +41,8 @@ class RabbitControls:
             has_lasted = note in same or (end_ms is not None and end_ms <= self._broker.clock.now_ms())
             return [other for other in same if other != note] if has_lasted else []
 
+        if not pause.throttled:
+            await self._wait_out_alarm(queues)
         await self._send(queues, queues.pauses, note)
         if not pause.throttled:
             await self._read(queues, replaced)
@@ -94,6 +97,18 @@ class RabbitControls:
     async def close(self) -> None:
         await asyncio.gather(self._leads.close(), *(watch.close() for watch in self._watches))
         await self._leading.close()
+
+    async def _wait_out_alarm(self, queues: PauseQueues) -> None:
+        """A pause that an alarm held up would arrive after it, and undo the resume that ended the alarm.
+
+        These go nowhere. There are two, since the broker may let a connection's first publish through.
+        """
+        route = Route(queues.exchange, {}, (queues.resources,))
+        for _ in range(2):
+            try:
+                await self._broker.publisher.publish("", b"", BasicProperties(), 0, lambda _: route)
+            except PublishError as error:
+                raise Unavailable(f"the pause was not stored: {self._broker.outbound.explain()}") from error
 
     async def _read(self, queues: PauseQueues, to_delete: Choose = lambda _: ()) -> list[Note]:
         return await read_notes(self._broker.inspecting, queues.pauses, self._broker.clock.now_ms, to_delete)

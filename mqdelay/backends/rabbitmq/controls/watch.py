@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from mqdelay._contract.controls import Pause
+from mqdelay._contract.controls import WATCH_OUTAGE, Pause
 from mqdelay._model.clock import Clock
 from mqdelay._model.errors import ConfigurationError, Unavailable
 from mqdelay._runtime.supervision import BackgroundLoop, Outage
@@ -48,7 +48,7 @@ class PauseWatch:
         self._read_at = 0.0
         self._woken = asyncio.Event()
         self._refused = Outage("This worker cannot be paused, or be throttled by another")
-        self._loop = BackgroundLoop("pauses", self._wait_and_look)  # The subscriptions report outages.
+        self._loop = BackgroundLoop("pauses", self._wait_and_look, outage=WATCH_OUTAGE)
 
     async def start(self) -> None:
         try:
