@@ -17,6 +17,7 @@ from mqdelay.admin._letters import DeadLetter, Selection, Tally
 from mqdelay.admin._pauses import count_with_pauses, list_pauses, pause_group, resume_group
 from mqdelay.admin._scope import AnyGroup, AnyTopic, Scope
 from mqdelay.admin._waiting import PendingList, list_waiting
+from mqdelay.backends.registry import is_broker
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -39,6 +40,19 @@ class Admin:
         admin = cls.__new__(cls)
         admin._session = session
         return admin
+
+    @property
+    def namespace(self) -> str:
+        """The namespace that the client's URL chooses."""
+        return self._session.address.namespace
+
+    @property
+    def is_broker(self) -> bool:
+        """True on RabbitMQ and RocketMQ, which cannot show a waiting message or take one back.
+
+        Their counts include cancelled messages, and they hand dead letters over to show them.
+        """
+        return is_broker(self._session.address)
 
     async def stats(self, group: AnyGroup = None, topic: AnyTopic = None, *, estimate: bool = False) -> Stats:
         """Count, and change nothing. `group` and `topic` narrow `Stats.groups` and `Stats.pauses` only.
@@ -103,13 +117,15 @@ class Admin:
         group: AnyGroup = None,
         topic: AnyTopic = None,
         *,
+        id: str | Iterable[str] | None = None,
+        key: Key | Iterable[Key] | None = None,
         limit: int | None = None,
     ) -> None:
         """Call `each` with every dead letter, up to `limit`, where a list of them might not fit in memory.
 
         They stay where they are. Keep `each` quick, since on a broker other readers wait their turn.
         """
-        await Selection(self._session, Scope(group, topic), None, None, limit).process("list", each)
+        await Selection(self._session, Scope(group, topic), id, key, limit).process("list", each)
 
     async def replay(
         self,
@@ -127,7 +143,7 @@ class Admin:
 
         `id`, `key`, `where` and `limit` choose them as in `dead_letters`; with none, all are replayed.
         Each is stored again before it is deleted, so an interruption loses none. `progress` is called
-        with each. With `dry_run`, they are only counted.
+        with each. With `dry_run`, they are only counted. A `withdrawn` letter is left as it is.
         """
         selection = Selection(self._session, Scope(group, topic), id, key, limit, where)
         return await selection.process("replay", progress, dry_run)

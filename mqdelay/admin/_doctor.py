@@ -10,6 +10,7 @@ from mqdelay._model.errors import MqdelayError
 from mqdelay.admin._canary import PREFIX, send_canary
 from mqdelay.admin._pauses import count_with_pauses
 from mqdelay.admin._scope import Scope
+from mqdelay.backends.registry import is_broker
 
 _LOOKS, _SECONDS_BETWEEN_LOOKS = 3, 2.0
 
@@ -23,7 +24,7 @@ async def examine(session: Session, scope: Scope) -> list[Finding]:
     findings: list[Finding] = []
     try:
         findings += await admin.diagnose()
-        findings += _judge(*await _watch_backlogs(session, scope), scope)
+        findings += _judge(*await _watch_backlogs(session, scope), scope, is_broker(session.address))
     except MqdelayError as error:
         fix = "Check the URL, its password if it has one, and that any server that it names is up"
         return [*findings, Finding("fault", f"Cannot examine {session.address}: {error}", fix)]
@@ -55,16 +56,21 @@ def _backlogs(stats: Stats) -> dict[Inbox, GroupStats]:
     return {Inbox(group.group, group.topic): group for group in groups}
 
 
-def _judge(stats: Stats, standing: set[Inbox], scope: Scope) -> Iterator[Finding]:
+def _judge(stats: Stats, standing: set[Inbox], scope: Scope, on_broker: bool) -> Iterator[Finding]:
+    def arrived(count: int) -> str:
+        if on_broker:  # Only a worker learns what has become of a key.
+            return f"{counted(count, 'message')} (due, cancelled or postponed)"
+        return counted(count, "due message")
+
     yield from _judge_groups(stats, scope)
     yield from _judge_pauses(stats)
     for inbox, group in _backlogs(stats).items():
-        yield _judge_backlog(group, inbox in standing)
+        yield _judge_backlog(group, arrived(group.ready or 0), inbox in standing)
     counts = {"waiting": stats.waiting, "parked": stats.parked, "unreadable": stats.unreadable}
     if uncounted := [what for what, count in counts.items() if count is None]:
         yield Finding("unknown", f"These messages could not be counted: {', '.join(uncounted)}", stats.note)
     for topic, count in (stats.parked_by_topic or {}).items():
-        text = f"Topic {topic} has no group, and {counted(count, 'due message')} parked"
+        text = f"Topic {topic} has no group, and {arrived(count)} parked"
         yield Finding("warning", text, "Start a worker for it, or check how the publisher spells the topic")
     if stats.unsorted:
         text = f"The parked queue holds {counted(stats.unsorted, 'message')} that had nowhere to go"
@@ -114,8 +120,8 @@ def _judge_pauses(stats: Stats) -> Iterator[Finding]:
             yield Finding("warning", str(pause), f"Once it may go on, run `mqdelay resume {names}`")
 
 
-def _judge_backlog(group: GroupStats, is_standing: bool) -> Finding:
-    has = f"Group {group.group} on {group.topic} has {counted(group.ready or 0, 'due message')}"
+def _judge_backlog(group: GroupStats, backlog: str, is_standing: bool) -> Finding:
+    has = f"Group {group.group} on {group.topic} has {backlog}"
     if group.paused or group.limited:
         return Finding("ok", f"{has}, held back by its {'pause' if group.paused else 'limit'}")
     if group.consumers == 0:

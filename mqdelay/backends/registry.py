@@ -37,9 +37,13 @@ _BACKENDS = {
 }
 
 
+def is_broker(address: Address) -> bool:
+    return _BACKENDS[address.scheme].is_broker
+
+
 def open_backend(address: Address, timeout: float, clock: Clock) -> Backend:
     module, settings = module_for(address), Settings(address.take_namespace(), timeout, clock)
-    if _BACKENDS[address.scheme].is_broker:
+    if is_broker(address):
         settings = _with_store(address, settings)
     elif address.has("keys"):
         raise ConfigurationError(f"{address.scheme}:// keeps its own keys: remove ?keys= from the URL")
