@@ -8,13 +8,14 @@ import pytest
 
 from chaos.key_steps import make_snapshots_small
 from harness import Proxy
-from mqdelay import Client, Outgoing
+from mqdelay import Client, Outgoing, Unavailable
 from mqdelay._contract.ledger import Record
 from mqdelay._model.envelope import Inbox
 from mqdelay._model.limits import DAY_MS
 from mqdelay.admin import Admin
 from mqdelay.backends.rabbitmq.keys import stream as stream_module
 from mqdelay.backends.rabbitmq.keys.reader import KeyReader
+from mqdelay.backends.rabbitmq.keys.snapshots import Snapshots
 from tests.operations.helpers import add_user
 from tests.rabbitmq.support import depth, outsider
 from tests.support import Recorder, declare, eventually, insist
@@ -72,6 +73,17 @@ async def test_snapshots_that_are_unfinished_or_corrupt_cost_only_time(site, mq)
                 await exchange.publish(aio_pika.Message(b"junk", message_id=id), "order")
         assert await look_as_a_newcomer(site.url) == (["a"], read)
     assert await look_as_a_newcomer(site.url) == (["a"], 0)
+
+
+@on_one_broker
+async def test_a_stream_of_snapshots_that_is_down_costs_only_time(site, mq, monkeypatch, caplog):
+    async def refuse(_):
+        raise Unavailable("it does not have a running replica on the local node")
+
+    await mq.publish("order", 1, key="a", delay="1h")
+    monkeypatch.setattr(Snapshots, "_last", refuse)
+    assert await mq.get("order", key="a")
+    assert "Cannot read mqdelay.snapshots.order" in caplog.text
 
 
 @on_one_broker

@@ -30,6 +30,14 @@ async def leave_history(url):
         await asyncio.gather(*(mq.cancel("order", key=key) for key in range(1, 1500)))
 
 
+async def leave_ticks(url):
+    """Three timers of a periodic job, as a worker publishes them. Only the last is not yet due."""
+    async with Client(url) as mq:
+        for year, delay in ((2001, "0s"), (2002, "0s"), (2003, "1h")):
+            key = f"{year}-01-01T00:00:00Z"
+            await mq.publish("every.a.job", None, key=key, id=f"every.a.job@{key}", delay=delay)
+
+
 async def handle_for_a_while(url):
     worker, seen = Worker("a"), []
     worker.on("order")(lambda message: seen.append(message.body))

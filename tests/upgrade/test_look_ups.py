@@ -96,6 +96,22 @@ async def test_an_old_stream_is_read_in_full_only_once(site, release):
 
 @on_a_broker
 @only_the_last_release
+async def test_ticks_from_before_their_own_stream_are_found_and_cancelled(site, mq, release):
+    topic, (kept, cancelled, waiting) = "every.a.job", (f"{y}-01-01T00:00:00Z" for y in (2001, 2002, 2003))
+    await declare(mq, topic=topic)
+    await use_keys_on(release, "leave_ticks", site.url)
+    assert [await mq.get(topic, key=waiting)] == await Admin(mq).waiting(topic)
+    for key in (cancelled, waiting):
+        await mq.cancel(topic, key=key)
+    assert (await mq.get(topic, key=waiting), await Admin(mq).waiting(topic)) == (None, [])
+    seen = await site.record(topics=[topic])
+    await seen.wait_for(1)
+    await seen.up_to_now(mq, topic=topic)
+    assert [message.key for message in seen.messages if message.key] == [kept]
+
+
+@on_a_broker
+@only_the_last_release
 @pytest.mark.parametrize("keys", ["stream", "redis"])
 async def test_an_old_worker_loses_nothing_that_is_stored_today(site, release, url, keys):
     mq = await site.client(url)

@@ -6,10 +6,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from itertools import count
 
-from mqdelay._contract.ledger import Entry, Record
+from mqdelay._contract.ledger import NEVER, Entry, Record
 from mqdelay._model.clock import Clock
 from mqdelay._model.periodic import JOB_PREFIX
 from mqdelay.backends.ledger.rules import tick_time
+from mqdelay.backends.rabbitmq.keys.index import KeyIndex
 from mqdelay.backends.rabbitmq.keys.log import Links, Log
 from mqdelay.backends.rabbitmq.keys.records import encode
 from mqdelay.backends.rabbitmq.keys.stream import KeyStream
@@ -60,14 +61,25 @@ class StreamLedger:
                 await stream.writer.write(*encode(record))
         else:
             await self._stream_for(topic, record.key).writer.write(*encode(record))
+        if record.kind == "cancel" and (former := await self._former_stream(topic, record.key)):
+            await former.writer.write(*encode(record))
         return record.version
 
     async def held_until(self, topic: str, key: str, version: str, *, patient: bool = True) -> int | None:
-        return await self._stream_for(topic, key).held_until(key, version, patient)
+        known = await self._stream_for(topic, key).held_until(key, version, patient)
+        if known is None and (former := await self._former_stream(topic, key)):
+            # If it still counted there, it may have been published again here since.
+            return NEVER if await former.held_until(key, version, patient) == NEVER else None
+        return known
 
     async def entry(self, topic: str, key: str, *, to_act: bool = True) -> Entry | None:
-        stream = self._stream_for(topic, key)
-        return await stream.look_up(lambda index: index.state(key).entry(key), exact=to_act)
+        def find(index: KeyIndex) -> Entry | None:
+            return index.state(key).entry(key)
+
+        entry = await self._stream_for(topic, key).look_up(find, exact=to_act)
+        if entry is None and (former := await self._former_stream(topic, key)):
+            return await former.look_up(find, exact=to_act)
+        return entry
 
     async def entries(self, topic: str, after: tuple[int, str], until_ms: int, limit: int) -> Sequence[Entry]:
         pages = [await stream.entries(after, until_ms, limit) for stream in self._streams_of(topic)]
@@ -88,6 +100,13 @@ class StreamLedger:
 
     async def close(self) -> None:
         await asyncio.gather(*(stream.close() for stream in self._streams.values()))
+
+    async def _former_stream(self, topic: str, key: str) -> KeyStream | None:
+        """For a tick, the stream where release 0.2.0 kept its records, if there is one."""
+        if tick_time(topic, key) is None:
+            return None
+        stream = self._stream(topic, "keys")
+        return stream if await stream.log.may_exist() else None
 
     def _streams_of(self, topic: str) -> list[KeyStream]:
         kinds: list[StreamKind] = ["keys", "ticks"] if topic.startswith(JOB_PREFIX) else ["keys"]

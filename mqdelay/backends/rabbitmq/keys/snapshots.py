@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pydantic_core import from_json, to_json
 
 from mqdelay._model.clock import Clock
-from mqdelay._model.errors import ConfigurationError, Unavailable
+from mqdelay._model.errors import ConfigurationError, MqdelayError, Unavailable
 from mqdelay.backends.rabbitmq.keys.index import KeyIndex
 from mqdelay.backends.rabbitmq.keys.log import Item, Log
 
@@ -39,8 +39,17 @@ class Snapshots:
         self._is_refused = False
 
     async def load(self) -> KeyIndex | None:
-        """None if there is none to use. Raises `Unavailable` if the broker does not say."""
-        if not (parts := await self._newest()):
+        """None if there is none to use. Raises `Unavailable` if the connection is lost."""
+        try:
+            parts = await self._newest()
+        except MqdelayError as error:
+            connection = self._log.connector.connection
+            if not (connection and connection.is_open):
+                raise
+            # This node may have no replica of that stream, and the records do not need it.
+            _log.warning("Cannot read %s, so all the key records are read: %s", self._log.name, error)
+            return None
+        if not parts:
             return None
         index, self.rows = KeyIndex(self._clock), 0
         try:
