@@ -1,4 +1,4 @@
-# RabbitMQ 4.0 with the official release of the delayed-message plugin, which does not run on 4.3.
+# RabbitMQ 4.0 with the official release of the delayed-message plugin.
 #
 #   docker build -f docker/plugin.Dockerfile -t rabbitmq-delayed docker
 #   docker run --hostname rabbitmq -p 127.0.0.1:5672:5672 rabbitmq-delayed

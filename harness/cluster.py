@@ -18,12 +18,20 @@ INETRC = "/etc/rabbitmq/inetrc"
 class Node(RabbitMQ):
     """Clients reach a node over the default network, and its peers over the cluster's own."""
 
-    def __init__(self, cluster: "RabbitCluster", number: int, version: str, conf: str, tuned: bool) -> None:
+    def __init__(
+        self,
+        cluster: "RabbitCluster",
+        number: int,
+        version: str,
+        conf: str,
+        tuned: bool,
+        plugin_file: str | None,
+    ) -> None:
         # Nodes start one by one, and would wait for any peer listed here that is not up yet.
         discovery = ["cluster_formation.peer_discovery_backend = classic_config"] + [
             f"cluster_formation.classic_config.nodes.{n} = rabbit@rabbit{n}" for n in range(1, number + 1)
         ]
-        super().__init__(version, "\n".join([*discovery, conf]), tuned=tuned)
+        super().__init__(version, "\n".join([*discovery, conf]), tuned=tuned, plugin_file=plugin_file)
         self.cluster = cluster
         self.hostname = f"rabbit{number}"
         self.name = f"rabbit@{self.hostname}"
@@ -55,10 +63,11 @@ class RabbitCluster:
         conf: str = "",
         started: int | None = None,
         tuned: bool = False,
+        plugin_file: str | None = None,
     ) -> None:
         self._started = started or size
         self.cookie = uuid.uuid4().hex
-        self.nodes = [Node(self, number, version, conf, tuned) for number in range(1, size + 1)]
+        self.nodes = [Node(self, number, version, conf, tuned, plugin_file) for number in range(1, size + 1)]
         self.url = f"amqp://guest:guest@{','.join(f'{LOOPBACK}:{node.ports[AMQP]}' for node in self.nodes)}/"
 
     def __enter__(self) -> Self:

@@ -8,7 +8,8 @@ from mqdelay.backends.rabbitmq.topology.resources import Binding, Exchange, Reso
 from mqdelay.backends.rabbitmq.topology.strategy import Route
 
 _HINT = (
-    "?delay=plugin needs the rabbitmq_delayed_message_exchange plugin, which does not run on RabbitMQ 4.3. "
+    "?delay=plugin needs the rabbitmq_delayed_message_exchange plugin, and the broker lacks it. "
+    "From RabbitMQ 4.3, only CloudAMQP's fork of it runs. "
     "Remove the option to use TTL queues (?delay=ttl), which need no plugin"
 )
 

@@ -1,0 +1,1 @@
+"""`mqdelay plugin`: moving waiting messages out of the delayed-message plugin."""
