@@ -14,6 +14,7 @@ from functools import partial
 from mqdelay._client.client import Client, session_of
 from mqdelay._contract.delivery import Delivery, Subscription
 from mqdelay._model.envelope import Inbox
+from mqdelay._model.errors import MqdelayError
 from mqdelay._model.hooks import Hook
 from mqdelay._runtime.read_ahead import LONGEST_WAIT_SECONDS, ReadAhead
 from mqdelay._runtime.supervision import Outage
@@ -235,9 +236,12 @@ class Consumer:
         return [job.delivery for job in jobs if job.started_at]
 
     async def _has_backlog(self) -> bool:
-        stats = await self.session.backend.admin.stats([self.inbox], estimate=True)
-        ready = [one.ready for one in stats.groups or () if (one.group, one.topic) == self.inbox]
-        return ready != [0]  # A server that cannot count may well have some.
+        if self._waiting or self.waiting_for_a_turn:
+            return True
+        with suppress(MqdelayError):
+            stats = await self.session.backend.admin.stats([self.inbox], estimate=True)
+            return [one.ready for one in stats.groups or () if (one.group, one.topic) == self.inbox] != [0]
+        return True  # A server that cannot count may well have some.
 
     def _start(self, job: Job) -> None:
         if job.delivery.held:

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from mqdelay import Outgoing, Worker
+from mqdelay import Limit, Outgoing, Unavailable, Worker
 from mqdelay._worker import stalls
 from tests.support import Recorder, eventually, wait_for_dead
 
@@ -88,6 +88,29 @@ async def test_stuck_slots_are_unhealthy_only_while_messages_wait(site, mq, soon
     await seen.wait_for(100)
     assert seen.worker.healthy
     assert caplog.text.count("a:order is stalled: all 2 of its slots") == 1
+
+
+@in_memory
+async def test_messages_that_wait_inside_the_worker_count_towards_a_stall(site, mq, soon_stuck):
+    finish, limit = asyncio.Event(), Limit(at_once=1, per=lambda message: message.body)
+    seen = await site.record(act=lambda message: finish.wait(), concurrency=2, limit=limit)
+    await mq.publish_many(Outgoing("order", n) for n in range(100))
+    await eventually(lambda: not seen.worker.healthy, 10)
+    finish.set()
+    await seen.wait_for(100)
+    assert seen.worker.healthy
+
+
+@in_memory
+async def test_a_count_that_fails_does_not_hide_a_stall(site, mq, soon_stuck, monkeypatch):
+    async def time_out(*args, **kwargs):
+        raise Unavailable("the count took too long")
+
+    monkeypatch.setattr(type(mq._session.backend.admin), "stats", time_out)
+    seen = Recorder(act=lambda message: call_the_bank(), concurrency=1)
+    async with seen.worker.running(mq, grace="0s"):
+        await mq.publish_many(Outgoing("order", n) for n in range(2))
+        await eventually(lambda: not seen.worker.healthy, 10)
 
 
 @in_memory
