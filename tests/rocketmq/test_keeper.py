@@ -55,3 +55,22 @@ async def test_workers_renew_every_dead_letter_and_merge_second_copies(site, mq,
         (one.id, one.error, one.headers) for one in letters
     ]
     assert seen.messages == []
+
+
+async def test_a_slow_sweep_does_not_take_its_own_copy_for_a_second_one(site, mq, monkeypatch):
+    letter = Envelope("1", "order", b"1", 1_000, "application/json", {}, error="Reject")
+    await mq._session.backend._publisher.publish(letter, "a")
+    await asyncio.sleep(2)
+    batches, put_back = [], keeper.put_back
+
+    async def slowly(batch):
+        await put_back(batch)
+        batches.append(batch)
+        await asyncio.sleep(2.5 if len(batches) == 1 else 0)
+
+    monkeypatch.setattr(keeper, "put_back", slowly)
+    monkeypatch.setattr(keeper, "_OLD_SECONDS", 1)
+    monkeypatch.setattr(keeper, "_FIRST_SWEEP_SECONDS", 0)
+    async with Recorder().worker.running(mq):
+        await eventually(lambda: len(batches) > 1)
+    assert [letter.id for letter in await dead_letters(mq)] == ["1"]

@@ -10,6 +10,7 @@ from dataclasses import astuple
 
 from mqdelay._model.envelope import Inbox
 from mqdelay._model.errors import Unavailable
+from mqdelay._runtime.holding import Moment
 from mqdelay._runtime.supervision import BackgroundLoop
 from mqdelay.backends.rocketmq.leases import Lease
 from mqdelay.backends.rocketmq.protocol import MAX_BATCH
@@ -61,10 +62,10 @@ class Keeper:
                 await self._stopped.wait()
                 return
         self._pause = _AFTER_FAILURE_SECONDS
-        reader, renewed = self._open(self._inbox), set[bytes]()
+        reader, renewed, began = self._open(self._inbox), set[bytes](), Moment.now()
         try:
             for broker in await reader.join():
-                while not self._stopped.is_set() and await self._renew_batch(reader, broker, renewed):
+                while not self._stopped.is_set() and await self._renew_batch(reader, broker, renewed, began):
                     pass
         except asyncio.CancelledError:
             await reader.close(0)
@@ -73,12 +74,14 @@ class Keeper:
             await reader.close(self._proxy.timeout)
         self._pause = _SWEEP_EVERY_SECONDS
 
-    async def _renew_batch(self, reader: Reader, broker: str, renewed: set[bytes]) -> bool:
+    async def _renew_batch(self, reader: Reader, broker: str, renewed: set[bytes], began: Moment) -> bool:
         """The oldest come first. Returns whether more may be old."""
         letters = await reader.receive(broker, MAX_BATCH, 0)
         clock, to_store, any_old = self._proxy.clock, [], False
+        # From the sweep's start, so that however long it takes, the copies that it stores are never old.
+        old_before_ms = clock.now_ms() - (began.age() + _OLD_SECONDS) * 1000
         for letter in letters:
-            is_old = letter.stored_ms < clock.now_ms() - _OLD_SECONDS * 1000
+            is_old = letter.stored_ms < old_before_ms
             if _digest(letter) not in renewed:
                 to_store.append(letter)
                 any_old |= is_old
