@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import Context
 from typing import Any, TypeVar
 
@@ -27,6 +27,21 @@ async def cancel_and_wait(*tasks: asyncio.Task[Any] | None) -> None:
     for task in started:
         task.cancel()
     await asyncio.gather(*started, return_exceptions=True)
+
+
+async def see_through(work: Awaitable[T], hurry: Callable[[], object] = lambda: None) -> T:
+    """A cancellation only calls `hurry`, and is raised once the work ends. anyio cancels again and again."""
+    running, cancellation = asyncio.ensure_future(work), None
+    while not running.done():
+        try:
+            await asyncio.wait([running])
+        except asyncio.CancelledError as error:
+            cancellation = error
+            hurry()
+    result = running.result()
+    if cancellation:
+        raise cancellation
+    return result
 
 
 def _log_failure(task: asyncio.Task[None]) -> None:

@@ -16,6 +16,7 @@ from socketserver import ThreadingTCPServer
 
 from mqdelay._model.errors import ConfigurationError, InvalidArgument
 from mqdelay._runtime.supervision import BackgroundLoop
+from mqdelay._runtime.tasks import see_through
 from mqdelay._worker.stalls import STUCK_SECONDS
 from mqdelay.monitoring._gauges import Sample, to_text
 
@@ -54,8 +55,7 @@ async def answering(listen: str | int, checks: Checks) -> AsyncIterator[int]:
         try:
             yield port
         finally:
-            await server.heartbeat.stop()
-            await asyncio.to_thread(server.shutdown)
+            await see_through(asyncio.gather(server.heartbeat.stop(), asyncio.to_thread(server.shutdown)))
 
 
 def read_address(listen: str) -> tuple[str, int]:

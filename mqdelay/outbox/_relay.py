@@ -10,6 +10,7 @@ from mqdelay._contract.admin import Finding
 from mqdelay._contract.urls import Url
 from mqdelay._model.durations import Duration, to_timeout
 from mqdelay._model.errors import InvalidArgument, MqdelayError
+from mqdelay._runtime.tasks import see_through
 from mqdelay.outbox._backlog import Backlog
 from mqdelay.outbox._doctor import examine
 from mqdelay.outbox._flow import Flow
@@ -76,4 +77,4 @@ class Relay:
             yield
         finally:
             self._flows.discard(flow)
-            await flow.stop()
+            await see_through(flow.stop())
