@@ -77,6 +77,13 @@ def to_key(key: Key) -> str:
     return check_label("key", key)
 
 
+def check_prefix(prefix: str) -> str:
+    """Check the text that some keys start with."""
+    if prefix == "":
+        raise InvalidArgument("an empty prefix would match every key: give the text that the keys start with")
+    return check_label("prefix", prefix)
+
+
 def check_body_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
         raise InvalidArgument(

@@ -100,16 +100,18 @@ class Admin:
         *,
         id: str | Iterable[str] | None = None,
         key: Key | Iterable[Key] | None = None,
+        prefix: str | None = None,
         where: Callable[[DeadLetter], bool] | None = None,
         limit: int | None = 100,
     ) -> list[DeadLetter]:
         """List dead letters, by group and topic, oldest first. They stay where they are.
 
         `id` and `key` each take one value or several, and a letter must match both if both are given.
-        Neither is indexed, so a search reads the group's letters. `where` narrows it further: it is given
-        each letter, and returns whether to take it. `limit=None` lists them all.
+        `prefix` keeps those whose key starts with that text. None of them is indexed, so a search reads the
+        group's letters. `where` narrows it further: it is given each letter, and returns whether to take it.
+        `limit=None` lists them all.
         """
-        return await Selection(self._session, Scope(group, topic), id, key, limit, where).read()
+        return await Selection(self._session, Scope(group, topic), id, key, limit, where, prefix).read()
 
     async def scan_dead_letters(
         self,
@@ -134,6 +136,7 @@ class Admin:
         *,
         id: str | Iterable[str] | None = None,
         key: Key | Iterable[Key] | None = None,
+        prefix: str | None = None,
         where: Callable[[DeadLetter], bool] | None = None,
         limit: int | None = None,
         dry_run: bool = False,
@@ -141,11 +144,11 @@ class Admin:
     ) -> Tally:
         """Give dead letters back to the group that failed, due now, at attempt 1.
 
-        `id`, `key`, `where` and `limit` choose them as in `dead_letters`; with none, all are replayed.
-        Each is stored again before it is deleted, so an interruption loses none. `progress` is called
-        with each. With `dry_run`, they are only counted. A `withdrawn` letter is left as it is.
+        `id`, `key`, `prefix`, `where` and `limit` choose them as in `dead_letters`; with none, all are
+        replayed. Each is stored again before it is deleted, so an interruption loses none. `progress` is
+        called with each. With `dry_run`, they are only counted. A `withdrawn` letter is left as it is.
         """
-        selection = Selection(self._session, Scope(group, topic), id, key, limit, where)
+        selection = Selection(self._session, Scope(group, topic), id, key, limit, where, prefix)
         return await selection.process("replay", progress, dry_run)
 
     async def drop(
@@ -155,13 +158,14 @@ class Admin:
         *,
         id: str | Iterable[str] | None = None,
         key: Key | Iterable[Key] | None = None,
+        prefix: str | None = None,
         where: Callable[[DeadLetter], bool] | None = None,
         limit: int | None = None,
         dry_run: bool = False,
         progress: Callable[[DeadLetter], object] | None = None,
     ) -> Tally:
         """Delete dead letters for good. The arguments are those of `replay`."""
-        selection = Selection(self._session, Scope(group, topic), id, key, limit, where)
+        selection = Selection(self._session, Scope(group, topic), id, key, limit, where, prefix)
         return await selection.process("drop", progress, dry_run)
 
     async def pause(

@@ -15,7 +15,7 @@ from mqdelay._contract.delivery import Delivery
 from mqdelay._contract.keys import KeyUnverifiable
 from mqdelay._model.clock import to_datetime
 from mqdelay._model.errors import InvalidArgument, Unavailable, Unsupported
-from mqdelay._model.limits import Key, to_key
+from mqdelay._model.limits import Key, check_prefix, to_key
 from mqdelay._runtime.tasks import cancel_and_wait
 from mqdelay.admin._scope import Scope
 
@@ -77,6 +77,7 @@ class Selection:
         key: Key | Iterable[Key] | None,
         limit: int | None,
         where: Callable[[DeadLetter], bool] | None = None,
+        prefix: str | None = None,
     ) -> None:
         if limit is not None and (not isinstance(limit, int) or limit < 1):
             raise InvalidArgument(f"a limit is a whole number from 1, not {limit!r}")
@@ -84,6 +85,7 @@ class Selection:
         self._scope = scope
         self._ids = None if id is None else {id} if isinstance(id, str) else set(id)
         self._keys = None if key is None else _read_keys(key)
+        self._prefix = None if prefix is None else check_prefix(prefix)
         self._limit = limit
         self._where = where
 
@@ -192,6 +194,7 @@ class Selection:
         return (
             (self._ids is None or delivery.envelope.id in self._ids)
             and (self._keys is None or delivery.envelope.key in self._keys)
+            and (self._prefix is None or (delivery.envelope.key or "").startswith(self._prefix))
             and (self._where is None or self._where(_describe(group, delivery)))
         )
 

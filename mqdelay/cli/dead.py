@@ -19,6 +19,7 @@ Ids = Annotated[list[str] | None, typer.Option("--id", metavar="ID", help="Only 
 Keys = Annotated[
     list[str] | None, typer.Option("--key", metavar="KEY", help="Only those with this key. May be repeated.")
 ]
+Prefix = Annotated[str | None, typer.Option(metavar="TEXT", help="Only those whose key starts with this.")]
 Limit = Annotated[int | None, typer.Option(metavar="N", min=1, help="At most this many.")]
 
 
@@ -28,6 +29,7 @@ def list_(
     topic: operating.Topic = None,
     ids: Ids = None,
     keys: Keys = None,
+    prefix: Prefix = None,
     limit: Annotated[int, typer.Option(metavar="N", min=1, help="At most this many.")] = 20,
     as_json: operating.Json = False,
     url: common.Url = None,
@@ -40,7 +42,9 @@ def list_(
     letters = operating.with_admin(
         url,
         timeout,
-        lambda admin: admin.dead_letters(who, topic, id=ids or None, key=keys or None, limit=limit + 1),
+        lambda admin: admin.dead_letters(
+            who, topic, id=ids or None, key=keys or None, prefix=prefix, limit=limit + 1
+        ),
     )
     if as_json:
         operating.print_json([_to_json(letter) for letter in letters[:limit]])
@@ -85,6 +89,7 @@ def replay(
     topic: operating.Topic = None,
     ids: Ids = None,
     keys: Keys = None,
+    prefix: Prefix = None,
     limit: Limit = None,
     dry_run: operating.DryRun = False,
     url: common.Url = None,
@@ -94,13 +99,20 @@ def replay(
     who = operating.read_any_group(group)
 
     async def work(admin: "Admin") -> "Tally":
-        wants_total = sys.stderr.isatty() and not (ids or keys)  # Only the progress bar shows it.
+        wants_total = sys.stderr.isatty() and not (ids or keys or prefix)  # Only the progress bar shows it.
         groups = (await admin.stats(who, topic)).groups or () if wants_total else ()
         expected = sum(group.dead or 0 for group in groups)
         total = min(expected, limit or expected) or None
         with _tracked("Replaying", total, "Would replay" if dry_run else "Replayed") as note:
             return await admin.replay(
-                who, topic, id=ids or None, key=keys or None, limit=limit, dry_run=dry_run, progress=note
+                who,
+                topic,
+                id=ids or None,
+                key=keys or None,
+                prefix=prefix,
+                limit=limit,
+                dry_run=dry_run,
+                progress=note,
             )
 
     tally = operating.with_admin(url, timeout, work)
@@ -110,7 +122,7 @@ def replay(
     if tally.skipped:
         raise MqdelayError(f"{tally.skipped:,} cannot be replayed, and can only be shown or dropped")
     if not (tally.done or tally.withdrawn):
-        _nothing_matched(ids, keys)
+        _nothing_matched(ids, keys, prefix)
 
 
 @app.command()
@@ -119,6 +131,7 @@ def drop(
     topic: operating.Topic = None,
     ids: Ids = None,
     keys: Keys = None,
+    prefix: Prefix = None,
     limit: Limit = None,
     dry_run: operating.DryRun = False,
     yes: operating.Yes = False,
@@ -130,21 +143,30 @@ def drop(
 
     async def drop_unasked(admin: "Admin") -> "Tally":
         with _tracked("Dropping", None, "Dropped") as note:
-            return await admin.drop(who, topic, id=ids or None, key=keys or None, limit=limit, progress=note)
+            return await admin.drop(
+                who, topic, id=ids or None, key=keys or None, prefix=prefix, limit=limit, progress=note
+            )
 
     if yes and not dry_run:  # In one pass, since a policy may hide the letters that a first pass has read.
         if not operating.with_admin(url, timeout, drop_unasked).done:
-            _nothing_matched(ids, keys)
+            _nothing_matched(ids, keys, prefix)
         return
     operating.with_admin(
         url,
         timeout,
         lambda admin: admin.drop(
-            who, topic, id=ids or None, key=keys or None, limit=limit, dry_run=True, progress=doomed.note
+            who,
+            topic,
+            id=ids or None,
+            key=keys or None,
+            prefix=prefix,
+            limit=limit,
+            dry_run=True,
+            progress=doomed.note,
         ),
     )
     if not doomed.ids:
-        _nothing_matched(ids, keys)
+        _nothing_matched(ids, keys, prefix)
         return
     doomed.report("Would drop")
     if dry_run:
@@ -155,7 +177,9 @@ def drop(
         with _tracked("Dropping", sum(map(len, doomed.ids.values())), "Dropped") as note:
             # By id, so that what has died since the question was asked stays.
             for inbox, agreed in doomed.ids.items():
-                await admin.drop(*inbox, id=agreed, key=keys or None, limit=len(agreed), progress=note)
+                await admin.drop(
+                    *inbox, id=agreed, key=keys or None, prefix=prefix, limit=len(agreed), progress=note
+                )
 
     operating.with_admin(url, timeout, work)
 
@@ -190,11 +214,12 @@ def _tracked(title: str, total: int | None, verb: str) -> Iterator[Callable[["De
         record.report(verb)
 
 
-def _nothing_matched(ids: list[str] | None, keys: list[str] | None) -> None:
+def _nothing_matched(ids: list[str] | None, keys: list[str] | None, prefix: str | None) -> None:
     wanted = {"id": ids, "key": keys}
     if asked := [f"the {kind} {' or '.join(map(repr, texts))}" for kind, texts in wanted.items() if texts]:
         raise MqdelayError(f"no dead letter has {' and '.join(asked)}")
-    typer.echo("No dead letters")
+    # No failure, since an erasure must be safe to run again.
+    typer.echo(f"No dead letter has a key that starts with {prefix!r}" if prefix else "No dead letters")
 
 
 def _to_json(letter: "DeadLetter") -> dict[str, object]:
