@@ -59,9 +59,9 @@ class BlockingCalls(ABC):
         batch = list(as_batch(messages))  # Here, since a generator may block, or read this thread's database.
         return self._call(lambda session: session.publish_many(batch))
 
-    def cancel(self, topic: Topic[Any] | str, *, key: Key) -> None:
+    def cancel(self, topic: Topic[Any] | str, *, key: Key | None = None, prefix: str | None = None) -> None:
         """See `Client.cancel`."""
-        self._call(lambda session: session.cancel(topic, key))
+        self._call(lambda session: session.cancel(topic, key, prefix))
 
     def get(self, topic: Topic[T] | str, *, key: Key) -> Pending[T] | None:
         """See `Client.get`."""

@@ -26,6 +26,7 @@ _order = count()
 class Cancel(NamedTuple):
     topic: str
     key: str
+    is_prefix: bool = False
 
 
 class Reschedule(NamedTuple):

@@ -116,9 +116,16 @@ class Client:
         """
         return await self._session.publish_many(messages)
 
-    async def cancel(self, topic: Topic[Any] | str, *, key: Key) -> None:
-        """Withdraw the message with this key from every group. An unknown key is not an error."""
-        await self._session.cancel(topic, key)
+    async def cancel(
+        self, topic: Topic[Any] | str, *, key: Key | None = None, prefix: str | None = None
+    ) -> None:
+        """Withdraw the message with this key from every group. An unknown key is not an error.
+
+        With `prefix` instead, withdraw every earlier message whose key starts with that text, which is never
+        a pattern. Redis and SQL do so in batches, and the timeout applies to each. After an error, some of
+        the messages may remain: call it again.
+        """
+        await self._session.cancel(topic, key, prefix)
 
     async def get(self, topic: Topic[T] | str, *, key: Key) -> Pending[T] | None:
         """The message that waits under `key`. None once it is due, and if it is cancelled or unknown.

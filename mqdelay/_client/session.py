@@ -26,7 +26,7 @@ from mqdelay._model.errors import (
     Unsupported,
 )
 from mqdelay._model.hooks import Hook
-from mqdelay._model.limits import DAY_MS, WINDOW_BYTES, Key, to_key
+from mqdelay._model.limits import DAY_MS, WINDOW_BYTES, Key, key_or_prefix, to_key
 from mqdelay._model.outgoing import Outgoing, due_time, publishing, seal, seal_all
 from mqdelay._model.pending import Pending
 from mqdelay._model.periodic import JOB_PREFIX, tick_id
@@ -113,8 +113,10 @@ class Session:
             raise PublishManyError(outcomes)
         return receipts
 
-    async def cancel(self, topic: Topic[Any] | str, key: Key) -> None:
-        await self.use().keys.cancel(as_topic(topic).name, to_key(key))
+    async def cancel(self, topic: Topic[Any] | str, key: Key | None, prefix: str | None = None) -> None:
+        name, (text, is_prefix) = as_topic(topic).name, key_or_prefix(key, prefix)
+        keys = self.use().keys
+        await (keys.cancel_prefix if is_prefix else keys.cancel)(name, text)
 
     async def get(self, topic: Topic[T] | str, key: Key) -> Pending[T] | None:
         topic, key = as_topic(topic), to_key(key)

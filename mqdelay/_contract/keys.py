@@ -23,6 +23,12 @@ class Keys(Protocol):
     async def cancel(self, topic: str, key: str) -> None:
         """Withdraw the key's messages from every group, with their pending retries."""
 
+    async def cancel_prefix(self, topic: str, prefix: str) -> None:
+        """Like `cancel`, for every key that starts with this text. It spares this client's later calls."""
+
+    async def starting_with(self, topic: str, prefix: str) -> set[str]:
+        """The keys that `cancel_prefix` would act on. A broker knows only those whose message waits."""
+
     async def get(self, topic: str, key: str) -> Waiting | None:
         """The message that waits under the key. Creates nothing."""
 

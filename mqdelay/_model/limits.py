@@ -84,6 +84,17 @@ def check_prefix(prefix: str) -> str:
     return check_label("prefix", prefix)
 
 
+def key_or_prefix(key: Key | None, prefix: str | None) -> tuple[str, bool]:
+    """Check what a cancel names. Gives its text, and whether that is a prefix."""
+    if prefix is None:
+        if key is None:
+            raise InvalidArgument("give key= or prefix=, with a value that is not None")
+        return to_key(key), False
+    if key is not None:
+        raise InvalidArgument("give key= or prefix=, not both")
+    return check_prefix(prefix), True
+
+
 def check_body_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
         raise InvalidArgument(

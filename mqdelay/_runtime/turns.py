@@ -1,10 +1,11 @@
 """Keeping calls on one key in order, where most of them may overlap."""
 
 import asyncio
-from collections.abc import Hashable
+from collections.abc import AsyncIterator, Callable, Hashable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 T = TypeVar("T")
 
@@ -29,9 +30,7 @@ class Turn(Generic[T]):
         line[self] = None
         try:
             for call in reversed(earlier):
-                if call in line:
-                    call._ended = call._ended or asyncio.Event()
-                    await call._ended.wait()
+                await call._wait_for_end()
         except BaseException:
             self._end()
             raise
@@ -39,6 +38,11 @@ class Turn(Generic[T]):
 
     async def __aexit__(self, *_: object) -> None:
         self._end()
+
+    async def _wait_for_end(self) -> None:
+        if self in self._lines.get(self._key, ()):
+            self._ended = self._ended or asyncio.Event()
+            await self._ended.wait()
 
     def _end(self) -> None:
         if self._ended:
@@ -55,9 +59,36 @@ class Turns(Generic[T]):
     def __init__(self) -> None:
         self._lines: dict[Hashable, dict[Turn[T], None]] = {}
         """For each key, its calls in order."""
+        self._joiners: list[Callable[[Hashable], None]] = []
+        """Each puts a call of `take_all` into a key's line, if it covers that key."""
 
     def take(self, key: Hashable, *, alone: bool = False) -> Turn[T]:
+        for join in self._joiners:
+            join(key)
         return Turn(self._lines, key, alone)
+
+    @asynccontextmanager
+    async def take_all(self, covers: Callable[[Any], bool]) -> AsyncIterator[None]:
+        """Go alone on every key that it covers, including those that have no call yet."""
+        places: dict[Hashable, Turn[T]] = {}
+
+        def join(key: Hashable) -> None:
+            if key not in places and covers(key):
+                places[key] = Turn(self._lines, key, asked_alone=False, _alone=True)
+                self._lines.setdefault(key, {})[places[key]] = None
+
+        earlier = [call for key, line in self._lines.items() if covers(key) for call in line]
+        for key in self._lines:
+            join(key)
+        self._joiners.append(join)
+        try:
+            for call in earlier:
+                await call._wait_for_end()
+            yield
+        finally:
+            self._joiners.remove(join)
+            for place in places.values():
+                place._end()
 
     def alone_in_a_row(self, key: Hashable) -> list[Turn[T]]:
         """For the call whose turn it is: itself, and those right behind it that also asked to go alone."""

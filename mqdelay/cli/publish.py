@@ -9,11 +9,13 @@ from mqdelay._client.answers import to_receipt
 from mqdelay._client.client import session_of
 from mqdelay._model.clock import read_time
 from mqdelay._model.errors import InvalidArgument
-from mqdelay._model.limits import MAX_BODY_BYTES, check_label, check_name
+from mqdelay._model.limits import MAX_BODY_BYTES, check_name, key_or_prefix
 from mqdelay._model.outgoing import Outgoing
 from mqdelay._model.receipt import Receipt
 from mqdelay._runtime.loop_thread import run_async
-from mqdelay.cli import common, waiting
+from mqdelay.cli import common, operating, waiting
+
+_KEYS_SHOWN = 20
 
 TopicName = Annotated[str, typer.Argument(metavar="TOPIC")]
 
@@ -75,24 +77,54 @@ def publish(
 
 def cancel(
     topic: TopicName,
-    key: Annotated[str, typer.Option(help="The key that it was published with.")],
+    key: Annotated[str | None, typer.Option(help="The key that it was published with.")] = None,
+    prefix: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Every key that starts with this. It is not a pattern.")
+    ] = None,
+    dry_run: operating.DryRun = False,
     url: common.Url = None,
     timeout: common.Timeout = "10s",
 ) -> None:
-    """Withdraw the message with a key, if there is one."""
+    """Withdraw the message with a key, or all whose keys start with a prefix."""
+    if (key is None) == (prefix is None):
+        raise InvalidArgument("give one of --key and --prefix")
     check_name("topic", topic)
-    check_label("key", key)
+    text, is_prefix = key_or_prefix(key, prefix)
     client = common.server_client(url, timeout)
+    session = session_of(client)
+
+    async def find() -> list[str]:
+        await waiting.catch_up(client, topic)
+        keys = await session.use().keys.starting_with(topic, text)
+        return sorted(keys if is_prefix else keys & {text})
 
     async def send() -> None:
         try:
-            await waiting.check_topic_is_known(client, topic, key)
-            await client.cancel(topic, key=key)
+            # A topic with no group is known by its keys, and a prefix is not one.
+            if not is_prefix or not (await session.use().keys.knows_topic(topic, text) or await find()):
+                await waiting.check_topic_is_known(client, topic, text)
+            if dry_run:
+                _print_doomed(topic, await find(), is_partial=bool(session.use().schedule.note))
+            else:
+                await client.cancel(topic, key=key, prefix=prefix)
+                which = f"a key that starts with {text!r}" if is_prefix else f"key {text!r}"
+                typer.echo(f"Any {topic} message with {which} is cancelled")
         finally:
             await client.close()
 
     run_async(send())
-    typer.echo(f"Any {topic} message with key {key!r} is cancelled")
+
+
+def _print_doomed(topic: str, keys: list[str], *, is_partial: bool) -> None:
+    typer.echo(f"Would cancel {len(keys):,} {'key' if len(keys) == 1 else 'keys'} of {topic}")
+    for key in keys[:_KEYS_SHOWN]:
+        typer.echo(f"  {key!r}")
+    if len(keys) > _KEYS_SHOWN:
+        typer.echo(f"  and {len(keys) - _KEYS_SHOWN:,} more")
+    if is_partial:
+        typer.echo(
+            "Messages that are due or retrying would be cancelled too. A broker cannot list them", err=True
+        )
 
 
 def _read_json(argument: str) -> bytes:

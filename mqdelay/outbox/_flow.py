@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import math
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing, suppress
 
 from mqdelay._client.session import Session
 from mqdelay._model.clock import to_datetime
@@ -181,12 +181,31 @@ class Flow:
         try:
             if asyncio.get_running_loop().time() >= send_by:
                 raise TimeoutError
-            async with asyncio.timeout_at(send_by):
-                await self._send(claim)
+            async with asyncio.timeout_at(send_by) as limit:
+                if claim.row.operation == "cancel-prefix":
+                    async with aclosing(self._cancel_prefix(claim, limit)) as extended:
+                        async for longer in extended:
+                            claim = longer
+                else:
+                    await self._send(claim)
             self._target_trouble.end()
         except Exception as error:
             failure = self._failure(claim, error)
         self._ended.append((claim, failure))
+
+    async def _cancel_prefix(self, claim: Claim, limit: asyncio.Timeout) -> AsyncGenerator[Claim, None]:
+        """On a store it takes as long as there are keys. So it extends the claim, and yields each new one."""
+        now, step = asyncio.get_running_loop().time, self._session.timeout / 2
+        cancel = asyncio.create_task(self._session.cancel(claim.row.topic, None, claim.row.message_key))
+        try:
+            while not (await asyncio.wait([cancel], timeout=(limit.when() or 0) - step - now()))[0]:
+                if not (longer := await self._source.extend(claim, math.ceil(step * 1000))):
+                    raise TimeoutError
+                yield (claim := longer)
+                limit.reschedule((limit.when() or 0) + step)
+            cancel.result()
+        finally:
+            await cancel_and_wait(cancel)
 
     async def _send(self, claim: Claim) -> None:
         session, row = self._session, claim.row

@@ -11,7 +11,7 @@ from mqdelay._model.clock import Clock, system_time_ns
 from mqdelay._model.durations import Duration
 from mqdelay._model.envelope import Envelope
 from mqdelay._model.errors import InvalidArgument
-from mqdelay._model.limits import HeaderValue, Key, check_namespace, to_key
+from mqdelay._model.limits import HeaderValue, Key, check_namespace, key_or_prefix, to_key
 from mqdelay._model.outgoing import Outgoing, due_time, publishing, receipt_for, seal, seal_all
 from mqdelay._model.receipt import Receipt
 from mqdelay._model.topic import Topic, as_topic
@@ -129,12 +129,13 @@ class Outbox(_BaseOutbox):
         """Publish each of `messages`, and return their receipts in order. One bad argument writes nothing."""
         return self._write(seal_all(messages, self._seal))
 
-    def cancel(self, topic: Topic[Any] | str, *, key: Key) -> None:
+    def cancel(self, topic: Topic[Any] | str, *, key: Key | None = None, prefix: str | None = None) -> None:
         """Withdraw the topic's message with this key, if the transaction commits.
 
+        With `prefix` instead, withdraw every earlier message whose key starts with that text.
         It takes effect when the relay sends it, so a handler should still check your own state.
         """
-        self._write([_cancel(topic, key)])
+        self._write([_cancel(topic, key, prefix)])
 
     def reschedule(
         self, topic: Topic[Any] | str, *, key: Key, delay: Duration | None = None, at: datetime | None = None
@@ -191,9 +192,11 @@ class AsyncOutbox(_BaseOutbox):
         """Publish each of `messages`, and return their receipts in order. One bad argument writes nothing."""
         return await self._write(seal_all(messages, self._seal))
 
-    async def cancel(self, topic: Topic[Any] | str, *, key: Key) -> None:
+    async def cancel(
+        self, topic: Topic[Any] | str, *, key: Key | None = None, prefix: str | None = None
+    ) -> None:
         """Withdraw the topic's message with this key, if the transaction commits. See `Outbox.cancel`."""
-        await self._write([_cancel(topic, key)])
+        await self._write([_cancel(topic, key, prefix)])
 
     async def reschedule(
         self, topic: Topic[Any] | str, *, key: Key, delay: Duration | None = None, at: datetime | None = None
@@ -219,8 +222,8 @@ class AsyncOutbox(_BaseOutbox):
         return result
 
 
-def _cancel(topic: Topic[Any] | str, key: Key) -> Cancel:
-    return Cancel(as_topic(topic).name, to_key(key))
+def _cancel(topic: Topic[Any] | str, key: Key | None, prefix: str | None) -> Cancel:
+    return Cancel(as_topic(topic).name, *key_or_prefix(key, prefix))
 
 
 def _enter_apart(stack: ExitStack, block: AbstractContextManager[None]) -> None:

@@ -27,7 +27,7 @@ class Row(NamedTuple):
     """The columns that a writer fills."""
 
     operation: str
-    """`publish`, `keep` (a publish with `replace=False`), `reschedule` or `cancel`."""
+    """`publish`, `keep` (a publish with `replace=False`), `reschedule`, `cancel` or `cancel-prefix`."""
     topic: str
     message_key: str | None
     written_ms: int
@@ -42,7 +42,7 @@ class Row(NamedTuple):
     @classmethod
     def of(cls, change: Change, now_ms: int) -> Self:
         if isinstance(change, Cancel):
-            return cls("cancel", change.topic, change.key, now_ms)
+            return cls("cancel-prefix" if change.is_prefix else "cancel", change.topic, change.key, now_ms)
         if isinstance(change, Reschedule):
             return cls("reschedule", change.topic, change.key, now_ms, change.due_ms)
         return cls(
@@ -90,12 +90,12 @@ class Row(NamedTuple):
         )
 
     def _check(self, body_size: int | None) -> None:
-        if not self.is_message and self.operation not in ("reschedule", "cancel"):
-            raise InvalidArgument("operation must be publish, keep, reschedule or cancel")
+        if not self.is_message and self.operation not in ("reschedule", "cancel", "cancel-prefix"):
+            raise InvalidArgument("operation must be publish, keep, reschedule, cancel or cancel-prefix")
         check_name("topic", self.topic)
         if self.message_key is not None or self.operation != "publish":
             check_label("message_key", self.message_key)  # type: ignore[arg-type]
-        if self.operation == "cancel":
+        if self.operation in ("cancel", "cancel-prefix"):
             return
         _check_time("due_ms", self.due_ms, _DUE_MS_RANGE)
         _check_time("written_ms", self.written_ms, EPOCH_MS_RANGE)

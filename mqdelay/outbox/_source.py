@@ -17,7 +17,7 @@ from mqdelay.backends.leases.store import BATCH_BYTES
 from mqdelay.backends.sql.statements import Connection, MissingTable, Mode, Rows, Statement
 from mqdelay.outbox._backlog import Backlog
 from mqdelay.outbox._rows import Row
-from mqdelay.outbox._table import FOLLOWS, KEY_ORDER, NEVER_MS, REPLACES, Info, Table
+from mqdelay.outbox._table import FOLLOWS, KEY_ORDER, NEVER_MS, REPLACES, SPANS, Info, Table
 from mqdelay.outbox._writing import cannot_create
 
 _log = logging.getLogger("mqdelay")
@@ -64,6 +64,10 @@ class Source(ABC):
     _key_index_hint: ClassVar[str] = ""
     _primary_hint: ClassVar[str] = ""
     _delete: ClassVar[str] = "DELETE FROM {table}"
+    _prefix_lengths: ClassVar[str]
+    """Given the rows that cancel by prefix, a table of each `value` of their lengths. It is made once."""
+    _last_with_prefix: ClassVar[str]
+    """No key that starts with that of `this` is greater."""
     _after_in_key: ClassVar[str] = (
         f"topic = :topic AND message_key = :key AND effect = {FOLLOWS} AND ordinal > :after"
     )
@@ -75,13 +79,17 @@ class Source(ABC):
         self._connections = Pool(database.open, 1)
         self._by_key = f"{table.name} {self._key_index_hint.format(table.key_index)}"
         self._by_ordinal = f"{table.name} {self._primary_hint}"
-        self._superseder = self._neighbour(">", REPLACES)
-        is_first = f"coalesce({self._neighbour('<', REPLACES)}, {self._neighbour('<', FOLLOWS)}) IS NULL"
+        self._spans = (
+            f"FROM {table.name} {self._key_index_hint.format(table.span_index)} WHERE effect = {SPANS}"
+        )
+        self._superseder = f"coalesce({self._neighbour('>', REPLACES)}, {self._covering('>')})"
+        earlier = [self._neighbour("<", REPLACES), self._neighbour("<", FOLLOWS), self._covering("<")]
         # A row waits until the earlier ones of its key are gone, whichever relays have them. One that a later
         # row replaces or cancels need not: a superseded publish is not sent, and cancels have no order.
-        self._is_claimable = (
-            f"next_try_ms <= @now AND (message_key IS NULL OR {self._superseder} IS NOT NULL OR {is_first})"
-        )
+        # A cancel by prefix counts as a row of every key that it covers.
+        self._is_claimable = f"""next_try_ms <= @now AND (message_key IS NULL OR CASE
+            WHEN effect = {SPANS} THEN {self._covered_earlier()} IS NULL
+            ELSE {self._superseder} IS NOT NULL OR coalesce({", ".join(earlier)}) IS NULL END)"""
         self._claimable = (
             f"FROM {table.name} AS this WHERE {self._is_claimable} ORDER BY next_try_ms, ordinal"
         )
@@ -183,6 +191,15 @@ class Source(ABC):
             statements += self._deletes(ordinals, is_held)
         await self._run(statements, "write")
 
+    async def extend(self, claim: Claim, more_ms: int) -> Claim | None:
+        """None if another relay has taken the row."""
+        longer = claim._replace(until_ms=claim.until_ms + more_ms)
+        held = f"WHERE ordinal = {claim.ordinal} AND next_try_ms ="
+        update = f"UPDATE {self._by_ordinal} SET next_try_ms = {longer.until_ms} {held} {claim.until_ms}"
+        check = f"SELECT 1 FROM {self._by_ordinal} {held} {longer.until_ms}"
+        _, rows = await self._run([Statement(update), Statement(check)], "write")
+        return longer if rows else None
+
     async def settle(self, settlements: Sequence[Settlement]) -> None:
         """Delete what is done, and put off what failed. A claim that another relay took over is ignored."""
         done: dict[int, list[int]] = {}
@@ -230,7 +247,25 @@ class Source(ABC):
     async def aclose(self) -> None:
         await self._connections.close()
 
-    def _neighbour(self, side: Literal["<", ">"], effect: int) -> str:
+    def _covering(self, side: Literal["<", ">"]) -> str:
+        """The number of an earlier or a later cancel by prefix that covers the key of `this`, or NULL."""
+        found = self._neighbour(side, SPANS, "substr(this.message_key, 1, lengths.value)")
+        return f"""CASE WHEN (SELECT 1 {self._spans} ORDER BY effect LIMIT 1) = 1 THEN (
+            SELECT {found} FROM {self._prefix_lengths.format(self._spans)} WHERE {found} IS NOT NULL LIMIT 1
+        ) END"""
+
+    def _covered_earlier(self) -> str:
+        """The number of an earlier row whose key starts with that of `this`, or NULL."""
+        # The `+ 0` keeps the planner from the primary key.
+        return f"""(
+            SELECT ordinal FROM {self._by_key} WHERE topic = this.topic
+                AND message_key BETWEEN this.message_key AND {self._last_with_prefix.format(self.table.name)}
+                AND substr(message_key, 1, length(this.message_key)) = this.message_key
+                AND effect IN ({REPLACES}, {FOLLOWS}) AND ordinal + 0 < this.ordinal
+            ORDER BY {", ".join(KEY_ORDER)} LIMIT 1
+        )"""
+
+    def _neighbour(self, side: Literal["<", ">"], effect: int, key: str = "this.message_key") -> str:
         """The number of an earlier or a later row with the key of `this`, or NULL.
 
         It must use the key index whatever the statistics say, since a backlog makes them wrong.
@@ -238,7 +273,7 @@ class Source(ABC):
         order = ", ".join(f"{column} {'ASC' if side == '<' else 'DESC'}" for column in KEY_ORDER)
         return f"""(
             SELECT CASE WHEN ordinal {side} this.ordinal THEN ordinal END FROM {self._by_key}
-            WHERE topic = this.topic AND message_key = this.message_key AND effect = {effect}
+            WHERE topic = this.topic AND message_key = {key} AND effect = {effect}
             ORDER BY {order} LIMIT 1
         )"""
 

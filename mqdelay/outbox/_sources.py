@@ -39,6 +39,11 @@ class _PostgresSource(_ReturningSource):
     table: PostgresTable
     # Given equalities, the planner may walk the primary key instead. These comparisons fit only one index.
     _after_in_key = f"({', '.join(KEY_ORDER)}) > (:topic, :key, {FOLLOWS}, :after)"
+    _prefix_lengths = "unnest(ARRAY(SELECT DISTINCT length(message_key) {})) AS lengths (value)"
+    # Only UTF-8 has a last character that can be named. In another encoding, merely naming it fails.
+    _last_with_prefix = """CASE getdatabaseencoding() WHEN 'UTF8'
+        THEN this.message_key || repeat(chr(CASE getdatabaseencoding() WHEN 'UTF8' THEN 1114111 END), 64)
+        ELSE (SELECT max(message_key) FROM {}) END"""
     _list_tables = f"SELECT tablename FROM pg_tables WHERE schemaname = '{SCHEMA}'"
 
     async def watch(self, wake: Callable[[], None]) -> None:
@@ -52,9 +57,9 @@ class _PostgresSource(_ReturningSource):
     async def upgrade_statements(self) -> list[str]:
         return self.table.create() if await self._read(self.table.find_old) else []
 
-    def _neighbour(self, side: Literal["<", ">"], effect: int) -> str:
+    def _neighbour(self, side: Literal["<", ">"], effect: int, key: str = "this.message_key") -> str:
         order = ", ".join(f"{column} {'DESC' if side == '<' else 'ASC'}" for column in KEY_ORDER)
-        key = f"this.topic, this.message_key, {effect}"
+        key = f"this.topic, {key}, {effect}"
         return f"""(
             SELECT CASE WHEN (topic, message_key, effect) = ({key}) THEN ordinal END FROM {self.table.name}
             WHERE message_key IS NOT NULL AND ({", ".join(KEY_ORDER)}) {side} ({key}, this.ordinal)
@@ -66,6 +71,8 @@ class _SQLiteSource(_ReturningSource):
     _database: "SQLite"
     table: SQLiteTable
     _key_index_hint = "INDEXED BY {}"
+    _prefix_lengths = "json_each((SELECT json_group_array(DISTINCT length(message_key)) {})) AS lengths"
+    _last_with_prefix = "this.message_key || X'FF'"
     _list_tables = "SELECT name FROM sqlite_master WHERE type = 'table'"
 
     async def watch(self, wake: Callable[[], None]) -> None:
@@ -93,6 +100,8 @@ class _MySQLSource(Source):
     _key_index_hint = "FORCE INDEX ({})"
     _primary_hint = "FORCE INDEX (PRIMARY)"
     _delete = f"DELETE done FROM {{table}} AS done {_primary_hint}"
+    _prefix_lengths = "(SELECT DISTINCT length(message_key) AS value {}) AS lengths"
+    _last_with_prefix = "concat(this.message_key, X'FF')"
     _list_tables = "SHOW TABLES"
 
     async def watch(self, wake: Callable[[], None]) -> None:

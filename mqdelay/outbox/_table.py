@@ -14,7 +14,7 @@ NEVER_MS = 2**62
 """The `next_try_ms` of a row that is set aside. No relay claims it, and it affects no other row."""
 
 # The values of the column `effect`, which lets one index find a key's rows of each kind.
-REPLACES, FOLLOWS = 1, 2
+REPLACES, FOLLOWS, SPANS = 1, 2, 3
 KEY_ORDER = ("topic", "message_key", "effect", "ordinal")
 
 
@@ -43,6 +43,7 @@ class Table(ABC):
         self.name = self._schema + self._named("")
         self.info = self._schema + self._named("_info")
         self.key_index = self._named("_bykey")
+        self.span_index = self._named("_spans")
         self.insert = f"INSERT INTO {self.name} ({', '.join(Row._fields)}) VALUES"
         self.read_info = f"SELECT * FROM {self.info}"
 
@@ -87,6 +88,7 @@ class Table(ABC):
                 WHEN next_try_ms = {NEVER_MS} THEN 0
                 WHEN operation IN ('publish', 'cancel') THEN {REPLACES}
                 WHEN operation IN ('keep', 'reschedule') THEN {FOLLOWS}
+                WHEN operation = 'cancel-prefix' THEN {SPANS}
                 ELSE 0 END) STORED{constraints}
         )"""
 
@@ -95,6 +97,7 @@ class Table(ABC):
             f"CREATE INDEX IF NOT EXISTS {self._named('_next')} ON {self.name} (next_try_ms, ordinal)",
             f"""CREATE INDEX IF NOT EXISTS {self.key_index}
             ON {self.name} ({", ".join(KEY_ORDER)}) WHERE message_key IS NOT NULL""",
+            f"CREATE INDEX IF NOT EXISTS {self.span_index} ON {self.name} (effect) WHERE effect = {SPANS}",
         ]
 
     def _create_info(self) -> str:
@@ -163,6 +166,7 @@ class MySQLTable(Table):
     def create(self) -> list[str]:
         indexes = f""",
             INDEX {self._named("_next")} (next_try_ms, ordinal),
+            INDEX {self.span_index} (effect),
             INDEX {self.key_index} ({", ".join(KEY_ORDER)})"""
         options = " ENGINE = InnoDB CHARACTER SET = utf8mb4"
         return [self._create_table(indexes) + options, self._create_info() + options]

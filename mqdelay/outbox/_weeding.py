@@ -22,7 +22,11 @@ class Weeded:
 
 async def weed(source: Source, claims: Sequence[Claim]) -> Weeded:
     weeded = Weeded()
-    keyed = [claim for claim in claims if claim.row.message_key is not None and not claim.fault]
+    keyed = [
+        claim
+        for claim in claims
+        if claim.row.message_key is not None and claim.row.operation != "cancel-prefix" and not claim.fault
+    ]
     later = await source.later_rows(keyed) if keyed else {}
     # A malformed row replaces nothing, so each that would is checked first.
     superseders = {superseder for superseder, _ in later.values() if superseder}

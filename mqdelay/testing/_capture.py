@@ -64,7 +64,8 @@ class VirtualCapture(Capture):
 
     def _apply(self, operation: Change) -> None:
         if isinstance(operation, Cancel):
-            run_inline(self._keys.cancel(*operation))
+            cancel = self._keys.cancel_prefix if operation.is_prefix else self._keys.cancel
+            run_inline(cancel(operation.topic, operation.key))
         elif isinstance(operation, Reschedule):
             run_inline(self._keys.reschedule(*operation))
         elif operation.key is not None:

@@ -61,3 +61,9 @@ class VirtualKeys(MemoryKeys):
     async def cancel(self, topic: str, key: str) -> None:
         self._like.check_keys()
         await super().cancel(topic, key)
+
+    async def cancel_prefix(self, topic: str, prefix: str) -> None:
+        """In one step, since a captured outbox's writes are applied with no event loop."""
+        self._like.check_keys()
+        with self._store.lock:
+            list(self._store.withdraw_prefix(topic, prefix))

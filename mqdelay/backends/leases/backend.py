@@ -1,5 +1,5 @@
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
 
 from mqdelay._contract.address import Address
@@ -44,11 +44,13 @@ class StoreKeys:
         return None
 
     async def get(self, topic: str, key: str) -> Waiting | None:
+        await self._writer.catch_up(topic, key)
         stored = await self._store.find(topic, key)
         return stored and Waiting.of(records.decode(topic, stored.record))
 
     async def reschedule(self, topic: str, key: str, due_ms: int) -> Waiting | None:
         async with deadline(self._timeout, "the store"):
+            await self._writer.catch_up(topic, key)
             # It goes round again if a publish replaces the message between the two calls.
             while stored := await self._store.find(topic, key):
                 moved = replace(records.decode(topic, stored.record), due_ms=due_ms, first_due_ms=None)
@@ -60,6 +62,12 @@ class StoreKeys:
 
     async def cancel(self, topic: str, key: str) -> None:
         await self._writer.cancel(topic, key)
+
+    async def cancel_prefix(self, topic: str, prefix: str) -> None:
+        await self._writer.cancel_prefix(topic, prefix, self._pages(topic, prefix))
+
+    async def starting_with(self, topic: str, prefix: str) -> set[str]:
+        return {key async for page in self._pages(topic, prefix) for key in page}
 
     async def knows_topic(self, topic: str, key: str) -> bool:
         if any(inbox.topic == topic for inbox in await self._store.inboxes()):
@@ -74,6 +82,15 @@ class StoreKeys:
 
     async def close(self) -> None:
         await self._checks.close()
+
+    async def _pages(self, topic: str, prefix: str) -> AsyncIterator[list[str]]:
+        cursor = None
+        while True:
+            names, cursor = await self._store.keys_starting(topic_key(topic, prefix), cursor)
+            if names:
+                yield [name.removeprefix(topic_key(topic, "")) for name in names]
+            if cursor is None:
+                return
 
     async def _check(self, leases: list[Lease]) -> list[bool]:
         held = await self._holds(leases)

@@ -19,6 +19,8 @@ from mqdelay._model.errors import ConfigurationError, Unavailable
 BATCH_SIZE = 500
 BATCH_BYTES = 4 * 1024 * 1024
 """A batch ends with the record that takes it past this."""
+KEY_PAGE_SIZE = 200
+"""A cancel by prefix withdraws about this many keys at a time."""
 LONGEST_SLEEP_MS = 5000
 """A worker looks at least this often, so a wake-up that goes missing only makes a message late."""
 NOTICE_MS = 2 * LONGEST_SLEEP_MS
@@ -145,6 +147,12 @@ class Store(Protocol):
 
     async def find(self, topic: str, key: str) -> Stored | None:
         """The key's message, if it is not yet due and so has not been copied to any inbox."""
+
+    async def keys_starting(self, start: str, cursor: str | None) -> tuple[Sequence[str], str | None]:
+        """A page of the `topic_key`s that start with this text, and a cursor unless it is the last page.
+
+        A key that has a copy throughout is in some page. It may be in several, and a page may be empty.
+        """
 
     async def reschedule(self, copy: int, message: NewMessage) -> bool:
         """Give what `find` returned a new wait and record. False if it would no longer find it."""

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import AsyncIterable
 from dataclasses import dataclass
 
 from mqdelay._contract.backend import Settings
@@ -20,6 +21,7 @@ from mqdelay._runtime.batching import halves
 from mqdelay._runtime.deadlines import Deadlines, Ticket
 from mqdelay._runtime.reconnecting import NotConnected
 from mqdelay._runtime.supervision import BackgroundLoop
+from mqdelay._runtime.sweeps import Sweeps
 from mqdelay.backends.leases import records
 from mqdelay.backends.leases.store import BATCH_BYTES, BATCH_SIZE, Declined, NewMessage, Store, topic_key
 
@@ -47,6 +49,7 @@ class Writer:
         self._queue: deque[_Write] = deque()
         self._just_stored = 0
         """The size of the last batch, if it was stored and the next follows it at once."""
+        self._sweeps: Sweeps[asyncio.Future[None]] = Sweeps(self._withdraw)
         self._loop = BackgroundLoop("writer", self._step, done=lambda: not self._anything_waits())
 
     def publish(self, envelope: Envelope) -> asyncio.Future[None]:
@@ -62,16 +65,42 @@ class Writer:
         return Waiting.of(records.decode(envelope.topic, found[0])) if found else None
 
     async def cancel(self, topic: str, key: str) -> None:
-        try:
-            await self._submit(_Write(self._deadlines.issue(key), topic, key, None))
-        except PublishError as error:
-            raise Unavailable(f"the cancel was not confirmed: {error.reason}") from None
+        await _confirm(self._withdraw(topic, key))
+
+    async def cancel_prefix(self, topic: str, prefix: str, pages: AsyncIterable[list[str]]) -> None:
+        """Cancel the keys a page at a time, with other calls in between."""
+        now = asyncio.get_running_loop().time
+        with self._sweeps.running(topic, prefix) as overtaken:
+            try:
+                # The prefix may be a key too. Once this is done, so is every earlier call.
+                await self.cancel(topic, prefix)
+                rest = 0.0
+                async for keys in pages:
+                    await asyncio.sleep(rest)  # SQLite's other writers get in only while the file is free.
+                    began = now()
+                    await _confirm(*(self._withdraw(topic, key) for key in keys if key not in overtaken))
+                    rest = now() - began
+            except BaseException:
+                for cancel in overtaken.values():  # Nobody will await these.
+                    cancel.add_done_callback(lambda done: done.cancelled() or done.exception())
+                raise
+        await _confirm(*map(asyncio.shield, overtaken.values()))
+
+    async def catch_up(self, topic: str, key: str) -> None:
+        """Before a look at a key, let the cancels by prefix that are under way reach it."""
+        if cancel := self._sweeps.overtake(topic, key):
+            await _confirm(asyncio.shield(cancel))
 
     async def close(self) -> None:
         self._deadlines.close()
         await self._loop.stop()
 
+    def _withdraw(self, topic: str, key: str) -> asyncio.Future[None]:
+        return self._submit(_Write(self._deadlines.issue(key), topic, key, None))
+
     def _submit(self, write: _Write) -> asyncio.Future[None]:
+        if write.key is not None and write.envelope:
+            self._sweeps.overtake(write.topic, write.key)
         self._queue.append(write)
         self._loop.start()
         return write.ticket.future
@@ -176,6 +205,13 @@ class Writer:
         key = None if envelope.key is None else topic_key(envelope.topic, envelope.key)
         wait_ms = self._clock.wait_until(envelope.due_ms)
         return NewMessage(envelope.topic, key, wait_ms, records.encode(envelope))
+
+
+async def _confirm(*cancels: asyncio.Future[None]) -> None:
+    try:
+        await (cancels[0] if len(cancels) == 1 else asyncio.gather(*cancels))
+    except PublishError as error:
+        raise Unavailable(f"the cancel was not confirmed: {error.reason}") from None
 
 
 def _expect(failure: type[PublishError], batch: list[_Write]) -> None:

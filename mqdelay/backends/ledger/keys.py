@@ -113,10 +113,14 @@ class LedgerKeys:
             await self._ledger.write(topic, Record("cancel", key))
 
     async def cancel_prefix(self, topic: str, prefix: str) -> None:
-        """Like `cancel`, for every key that starts with this text."""
-        async with self._deadline("the cancel was not confirmed"):
+        turn = self._turns.take_all(lambda name: name[0] == topic and name[1].startswith(prefix))
+        async with self._deadline("the cancel was not confirmed"), turn:
             await self._agreed_identity()
             await self._ledger.write(topic, Record("cancel-prefix", prefix))
+
+    async def starting_with(self, topic: str, prefix: str) -> set[str]:
+        waiting = await self.waiting(topic, None, None, (0, ""))
+        return {each.key for each in waiting if each.key and each.key.startswith(prefix)}
 
     async def get(self, topic: str, key: str) -> Waiting | None:
         async with self._deadline("the key was not looked up"):
@@ -256,7 +260,8 @@ class LedgerKeys:
         return entry if entry and entry.due_ms > self._clock.now_ms() else None
 
     async def _look_up(self, topic: str, key: str, *, to_act: bool) -> Entry | None:
-        await self._check_agreement()
+        async with self._turns.take((topic, key)):  # It comes after an earlier cancel by prefix.
+            await self._check_agreement()
         try:
             return await self._waiting_entry(topic, key, to_act=to_act)
         except Undescribed:
@@ -332,6 +337,12 @@ class CheckOnlyKeys:
         raise Unsupported(self._refusal)
 
     async def cancel(self, topic: str, key: str) -> None:
+        raise Unsupported(self._refusal)
+
+    async def cancel_prefix(self, topic: str, prefix: str) -> None:
+        raise Unsupported(self._refusal)
+
+    async def starting_with(self, topic: str, prefix: str) -> set[str]:
         raise Unsupported(self._refusal)
 
     async def knows_topic(self, topic: str, key: str) -> bool:

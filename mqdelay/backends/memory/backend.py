@@ -54,6 +54,22 @@ class MemoryKeys:
         with self._store.lock:
             self._store.withdraw(topic, key)
 
+    async def cancel_prefix(self, topic: str, prefix: str) -> None:
+        steps = self._store.withdraw_prefix(topic, prefix)
+        try:
+            while True:
+                with self._store.lock:
+                    if not next(steps, False):
+                        return
+                await asyncio.sleep(0)
+        finally:
+            with self._store.lock:
+                steps.close()
+
+    async def starting_with(self, topic: str, prefix: str) -> set[str]:
+        with self._store.lock:
+            return {key for keys in self._store.keys_starting(topic, prefix) for key in keys}
+
     async def knows_topic(self, topic: str, key: str) -> bool:
         store = self._store
         with store.lock:

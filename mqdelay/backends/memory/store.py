@@ -2,11 +2,14 @@
 
 import threading
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 
 from mqdelay._model.envelope import Envelope, Inbox
+from mqdelay._runtime.sweeps import Sweeps
 from mqdelay.backends.memory.timers import Heap, Timers
+
+_KEYS_IN_A_STEP = 500
 
 
 @dataclass(slots=True, eq=False)
@@ -40,6 +43,7 @@ class Store:
         self._by_key: dict[tuple[str, str], set[Copy]] = {}
         self._by_time: defaultdict[str, Heap[Copy]] | None = None
         self._latest: dict[tuple[str, str], Copy] = {}
+        self._sweeps = Sweeps(self._withdraw)
 
     def declare(self, inbox: Inbox) -> None:
         if inbox in self.ready:
@@ -128,10 +132,23 @@ class Store:
 
     def withdraw(self, topic: str, key: str) -> None:
         """Dead letters stay to be looked at, but can no longer be replayed."""
-        self._latest.pop((topic, key), None)
-        for copy in self._by_key.pop((topic, key), ()):
-            copy.withdrawn = True
-            self._unqueue(copy)
+        self._sweeps.overtake(topic, key)
+        self._withdraw(topic, key)
+
+    def withdraw_prefix(self, topic: str, prefix: str) -> Generator[bool, None, None]:
+        """Yields True after each step. Hold `lock` for each step, and to close it."""
+        with self._sweeps.running(topic, prefix) as overtaken:
+            for keys in self.keys_starting(topic, prefix):
+                for key in keys:
+                    if key not in overtaken:
+                        self._withdraw(topic, key)
+                yield True
+
+    def keys_starting(self, topic: str, prefix: str) -> Iterator[list[str]]:
+        names = list(self._by_key)
+        while step := names[-_KEYS_IN_A_STEP:]:
+            del names[-_KEYS_IN_A_STEP:]
+            yield [key for its_topic, key in step if its_topic == topic and key.startswith(prefix)]
 
     def by_time(self) -> Mapping[str, Heap[Copy]]:
         """What waits on each topic. It is built at the first call, to spare those who never list."""
@@ -142,6 +159,7 @@ class Store:
         return self._by_time
 
     def waiting_under(self, topic: str, key: str) -> Copy | None:
+        self._sweeps.overtake(topic, key)
         copy = self._latest.get((topic, key))
         return copy if copy and copy.group is None and copy.wake_ms > self.now_ms() else None
 
@@ -154,6 +172,12 @@ class Store:
                 self._fan_out(copy)
             else:
                 self.parked[copy.envelope.topic][copy] = None
+
+    def _withdraw(self, topic: str, key: str) -> None:
+        self._latest.pop((topic, key), None)
+        for copy in self._by_key.pop((topic, key), ()):
+            copy.withdrawn = True
+            self._unqueue(copy)
 
     def _fan_out(self, copy: Copy) -> None:
         first, *others = self._groups[copy.envelope.topic]

@@ -9,6 +9,7 @@
 local META, INBOXES, SCHEDULE, COPIES, RECORDS, KEYED = unpack(KEYS)
 local ALARMS_AFTER, RECORDS_AFTER = 6, 2
 local RECORDS_AT_ONCE, LARGE_RECORD = 16, 16384
+local SCANS_AT_ONCE = 10
 local sub = string.sub
 local request = cjson.decode(ARGV[2])
 local time = redis.call('TIME')
@@ -370,6 +371,23 @@ end
 
 function verbs.find()
   return with_places({ (waiting_under(request.topic, request.key)) })
+end
+
+-- A hash has no order, so this looks at every key of the namespace, a few at a time.
+function verbs.keys_starting()
+  local pattern = string.gsub(request.start, '[\\*?[%]]', '\\%0') .. '*'
+  local cursor, keys = request.cursor, {}
+  for _ = 1, SCANS_AT_ONCE do
+    local page = redis.call('HSCAN', KEYED, cursor, 'MATCH', pattern, 'COUNT', request.limit)
+    cursor = page[1]
+    for index = 1, #page[2], 2 do
+      keys[#keys + 1] = page[2][index]
+    end
+    if cursor == '0' or #keys >= request.limit then
+      break
+    end
+  end
+  return { keys, cursor }
 end
 
 function verbs.reschedule()

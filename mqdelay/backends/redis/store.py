@@ -10,6 +10,7 @@ from mqdelay._model.envelope import Inbox
 from mqdelay.backends.leases.store import (
     BATCH_BYTES,
     BATCH_SIZE,
+    KEY_PAGE_SIZE,
     NOTICE_MS,
     UNATTENDED_MS,
     Copy,
@@ -76,6 +77,12 @@ class RedisStore:
     async def find(self, topic: str, key: str) -> Stored | None:
         found = _stored(*await self._run("find", topic=topic, key=topic_key(topic, key)))
         return found[0] if found else None
+
+    async def keys_starting(self, start: str, cursor: str | None) -> tuple[Sequence[str], str | None]:
+        (keys, cursor), _ = await self._run(
+            "keys_starting", start=start, cursor=cursor or "0", limit=KEY_PAGE_SIZE
+        )
+        return list(keys), None if cursor == "0" else cursor
 
     async def reschedule(self, copy: int, message: NewMessage) -> bool:
         moved, _ = await self._run(

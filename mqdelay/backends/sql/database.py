@@ -26,6 +26,10 @@ class Database(ABC):
     skip_locked: ClassVar[str]
     join_texts: ClassVar[str]
     table_options: ClassVar[str] = ""
+    # What makes a comparison, an ORDER BY and an index go by a text's bytes, whatever the collation.
+    by_bytes: ClassVar[str] = "{}"
+    byte_order: ClassVar[str] = ""
+    byte_index: ClassVar[str] = ""
 
     def __init__(self, address: Address, settings: Settings) -> None:
         self.address = address

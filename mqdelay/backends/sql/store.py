@@ -12,6 +12,7 @@ from mqdelay._model.envelope import Inbox
 from mqdelay.backends.leases.store import (
     BATCH_BYTES,
     BATCH_SIZE,
+    KEY_PAGE_SIZE,
     Copy,
     Exchange,
     Lease,
@@ -119,6 +120,17 @@ class SqlStore:
             topic_key=topic_key(topic, key),
         )
         return Stored(*rows[0]) if rows else None
+
+    async def keys_starting(self, start: str, cursor: str | None) -> tuple[Sequence[str], str | None]:
+        # In the order of their bytes, the keys that start alike are all in a row.
+        past = self._db.by_bytes.format(">=" if cursor is None else ">")
+        rows = await self._db.read(
+            f"""SELECT topic_key FROM {self._messages} WHERE topic_key {past} :after
+                ORDER BY topic_key {self._db.byte_order} LIMIT {KEY_PAGE_SIZE}""",
+            after=cursor or start,
+        )
+        keys = [key for (key,) in rows if key.startswith(start)]
+        return keys, keys[-1] if len(keys) == KEY_PAGE_SIZE else None
 
     async def reschedule(self, copy: int, message: NewMessage) -> bool:
         update = f"""UPDATE {self._messages} SET wake_ms = @now + :wait_ms, record = :record

@@ -51,7 +51,7 @@ TABLES = {
 }
 INDEXES = {
     "bytime": "{db.messages} (topic, group_name, dead, wake_ms, id)",
-    "bykey": "{db.messages} (topic_key) WHERE topic_key IS NOT NULL",
+    "bykey": "{db.messages} (topic_key {db.byte_index}) WHERE topic_key IS NOT NULL",
     "byexpiry": "{db.keys} (expires_ms)",
     "bydue": "{db.keys} (topic, due_ms, topic_key)",
 }
@@ -139,6 +139,8 @@ async def prepare(db: Database, connection: Connection, found: Found) -> None:
         # If another process has just upgraded, this breaks the primary key, and the caller looks again.
         statements.append(Statement(f"INSERT INTO {db.schema} SELECT * FROM {db.schema} WHERE version > 1"))
         statements += upgrade_from_1(db, found.present) if has_old_keys else []
+        if db.byte_index:  # Format 1 had it in the database's collation, where a prefix is no range.
+            statements += [Statement(f"DROP INDEX {db.table('bykey')}"), _create(db, "bykey")]
         statements.append(Statement(f"UPDATE {db.schema} SET version = 2"))
     try:
         await connection.run(statements, "durable")
