@@ -193,9 +193,7 @@ async def test_the_doctor_finds_a_backlog_dead_letters_and_a_missing_subscriptio
         "Group mistyped is not subscribed to any topic"
     ]
     findings = await admin.doctor(Recorder("a", ["order", "other"]).worker)
-    [backlog] = [
-        finding for finding in findings if "order has 1 " in finding.text and "dead" not in finding.text
-    ]
+    [backlog] = [finding for finding in findings if "order has 1 " in finding.text and "dead" not in finding.text]
     assert backlog.level == "fault"
     assert "mqdelay unsubscribe a order" in backlog.fix
     assert "Group a is not subscribed to other" in at_level(findings, "fault")
