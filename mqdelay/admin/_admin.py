@@ -121,13 +121,15 @@ class Admin:
         *,
         id: str | Iterable[str] | None = None,
         key: Key | Iterable[Key] | None = None,
+        prefix: str | None = None,
         limit: int | None = None,
     ) -> None:
         """Call `each` with every dead letter, up to `limit`, where a list of them might not fit in memory.
 
         They stay where they are. Keep `each` quick, since on a broker other readers wait their turn.
         """
-        await Selection(self._session, Scope(group, topic), id, key, limit).process("list", each)
+        selection = Selection(self._session, Scope(group, topic), id, key, limit, prefix=prefix)
+        await selection.process("list", each)
 
     async def replay(
         self,

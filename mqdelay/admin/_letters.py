@@ -14,9 +14,11 @@ from mqdelay._contract.admin import LettersHidden, Unreplayable
 from mqdelay._contract.delivery import Delivery
 from mqdelay._contract.keys import KeyUnverifiable
 from mqdelay._model.clock import to_datetime
-from mqdelay._model.errors import InvalidArgument, Unavailable, Unsupported
+from mqdelay._model.errors import InvalidArgument, MqdelayError, Unavailable, Unsupported
 from mqdelay._model.limits import Key, check_prefix, to_key
+from mqdelay._model.periodic import tick_id
 from mqdelay._runtime.tasks import cancel_and_wait
+from mqdelay.admin._error_kinds import error_kind
 from mqdelay.admin._scope import Scope
 
 _log = logging.getLogger("mqdelay")
@@ -52,6 +54,13 @@ class DeadLetter:
     """False for one whose headers could not be sent again."""
     properties: Mapping[str, str] = field(default_factory=dict)
     """The AMQP properties that another publisher set, such as `correlation_id`. A replay keeps them."""
+    withdrawn: bool = False
+    """True if its key is known to have been cancelled or published again. A replay leaves such a letter."""
+
+    @property
+    def error_kind(self) -> str:
+        """The error with "…" for its ids, numbers and quoted values, so that like errors are equal."""
+        return error_kind(self.error, self.key, self.id)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +72,7 @@ class Tally:
     skipped: int = 0
     """Left as they were, since they cannot be replayed."""
     withdrawn: int = 0
-    """Deleted rather than replayed, since their key has been cancelled or replaced."""
+    """Left as they were, since their key has been cancelled or published again."""
 
 
 class Selection:
@@ -88,6 +97,7 @@ class Selection:
         self._prefix = None if prefix is None else check_prefix(prefix)
         self._limit = limit
         self._where = where
+        self._keys_answer = True
 
     async def read(self) -> list[DeadLetter]:
         letters: list[DeadLetter] = []
@@ -110,38 +120,39 @@ class Selection:
                 await asyncio.sleep(0)  # One that is still pending must land here, not in the clean-up.
                 raise asyncio.CancelledError
 
-        def report(group: str, delivery: Delivery) -> None:
+        def report(group: str, stale: set[int], delivery: Delivery) -> None:
             nonlocal done
             done += 1
             if each:
-                each(_describe(group, delivery))
+                each(_describe(group, delivery, id(delivery) in stale))
 
         async with aclosing(self._matches()) as matches:
             async for group, batch in matches:
                 await stop_if_cancelled()
                 chosen: list[Delivery] = []
+                to_check = [] if action == "drop" and not self._where else batch
+                stale = await self._find_withdrawn(to_check, must_know=action == "replay")
                 for delivery in batch:
-                    if done + withdrawn + len(chosen) == self._limit:
+                    if done + len(chosen) == self._limit:
                         break
+                    if self._where and not self._where(_describe(group, delivery, id(delivery) in stale)):
+                        continue
                     if action == "replay" and isinstance(delivery, Unreplayable):
                         skipped += 1
+                    elif action == "replay" and id(delivery) in stale:
+                        withdrawn += 1
                     else:
                         chosen.append(_still_held(delivery))
-                if action == "replay":
-                    chosen, stale = await self._split_by_key(chosen)
-                    withdrawn += len(stale)
-                    for delivery in () if dry_run else stale:
-                        delivery.ack()
                 if action == "replay" and not dry_run:
-                    await self._replay_together(chosen, partial(report, group))
+                    await self._replay_together(chosen, partial(report, group, stale))
                 else:
                     for delivery in chosen:
                         await stop_if_cancelled()
                         if action == "drop" and not dry_run:
                             delivery.ack()
-                        report(group, delivery)
+                        report(group, stale, delivery)
                 await stop_if_cancelled()
-                if done + withdrawn == self._limit:
+                if done == self._limit:
                     break
         return Tally(done, skipped, withdrawn)
 
@@ -173,29 +184,36 @@ class Selection:
         due_now.attempt, due_now.error = 1, None
         await _still_held(delivery).replace(due_now)
 
-    async def _split_by_key(self, batch: list[Delivery]) -> tuple[list[Delivery], list[Delivery]]:
-        """Those that may run, and those whose key has been cancelled or replaced."""
-        checks = {
-            index: asyncio.create_task(self._is_withdrawn(delivery))
-            for index, delivery in enumerate(batch)
-            if delivery.envelope.key is not None
-        }
-        await asyncio.gather(*checks.values(), return_exceptions=True)
-        stale = {index: batch[index] for index, check in checks.items() if check.result()}
-        return [one for index, one in enumerate(batch) if index not in stale], list(stale.values())
+    async def _find_withdrawn(self, batch: list[Delivery], *, must_know: bool) -> set[int]:
+        """The `id()` of each whose key has been cancelled or replaced.
+
+        Only a replay must know. Letters can be listed and dropped while their key store is down.
+        """
+        keyed = [one for one in batch if one.envelope.key is not None and self._keys_answer]
+        answers = await asyncio.gather(*map(self._is_withdrawn, keyed), return_exceptions=True)
+        for error in (answer for answer in answers if isinstance(answer, BaseException)):
+            if must_know or not isinstance(error, MqdelayError):
+                raise error
+            if self._keys_answer:
+                _log.warning("Cannot tell which dead letters' keys were cancelled or replaced: %s", error)
+            self._keys_answer = False
+        return {id(one) for one, answer in zip(keyed, answers, strict=True) if answer is True}
 
     async def _is_withdrawn(self, delivery: Delivery) -> bool:
+        letter = delivery.envelope
+        if letter.id == tick_id(letter.topic, letter.key or ""):  # Checking a tick can write key records.
+            return False
         try:
             return not await self._session.use().keys.is_current(delivery)
         except (KeyUnverifiable, Unsupported):  # Its worker may know, and checks again in any case.
             return False
 
-    def _is_chosen(self, group: str, delivery: Delivery) -> bool:
+    def _is_named(self, delivery: Delivery) -> bool:
+        letter = delivery.envelope
         return (
-            (self._ids is None or delivery.envelope.id in self._ids)
-            and (self._keys is None or delivery.envelope.key in self._keys)
-            and (self._prefix is None or (delivery.envelope.key or "").startswith(self._prefix))
-            and (self._where is None or self._where(_describe(group, delivery)))
+            (self._ids is None or letter.id in self._ids)
+            and (self._keys is None or letter.key in self._keys)
+            and (self._prefix is None or (letter.key or "").startswith(self._prefix))
         )
 
     async def _matches(self) -> AsyncGenerator[tuple[str, list[Delivery]], None]:
@@ -205,7 +223,7 @@ class Selection:
             try:
                 async with aclosing(admin.dead_letters(inbox)) as pages:
                     async for page in pages:
-                        for batch in _in_batches(one for one in page if self._is_chosen(inbox.group, one)):
+                        for batch in _in_batches(one for one in page if self._is_named(one)):
                             found = True
                             yield inbox.group, batch
             except LettersHidden as reason:
@@ -242,7 +260,7 @@ def _read_keys(key: Key | Iterable[Key]) -> set[str]:
     return {to_key(cast(Key, key))}
 
 
-def _describe(group: str, delivery: Delivery) -> DeadLetter:
+def _describe(group: str, delivery: Delivery, withdrawn: bool) -> DeadLetter:
     envelope = delivery.envelope
     return DeadLetter(
         id=envelope.id,
@@ -256,4 +274,5 @@ def _describe(group: str, delivery: Delivery) -> DeadLetter:
         body=envelope.body,
         replayable=not isinstance(delivery, Unreplayable),
         properties=dict(envelope.properties or {}),
+        withdrawn=withdrawn,
     )

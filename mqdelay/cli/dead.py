@@ -2,7 +2,8 @@ import sys
 from base64 import b64encode
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from operator import attrgetter
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from mqdelay.admin import Admin, DeadLetter, Tally
 
 app = typer.Typer(help="List, show, replay or drop dead letters.", no_args_is_help=True)
+
+_MOST_SORTED = 10_000
 
 Ids = Annotated[list[str] | None, typer.Option("--id", metavar="ID", help="Only this one. May be repeated.")]
 Keys = Annotated[
@@ -35,23 +38,30 @@ def list_(
     url: common.Url = None,
     timeout: common.Timeout = "10s",
 ) -> None:
-    """List dead letters with their errors, oldest first."""
-    from mqdelay.cli import screens
+    """List dead letters by kind of error, the largest kind first."""
+    from mqdelay.cli import letter_screens
 
-    who = operating.read_any_group(group)
-    letters = operating.with_admin(
+    who, most = operating.read_any_group(group), limit if as_json else max(limit, _MOST_SORTED)
+    letters: list[DeadLetter] = []
+
+    def keep(letter: "DeadLetter") -> None:
+        letters.append(letter if as_json else replace(letter, body=b"", headers={}))
+
+    operating.with_admin(
         url,
         timeout,
-        lambda admin: admin.dead_letters(
-            who, topic, id=ids or None, key=keys or None, prefix=prefix, limit=limit + 1
+        lambda admin: admin.scan_dead_letters(
+            keep, who, topic, id=ids or None, key=keys or None, prefix=prefix, limit=most + 1
         ),
     )
     if as_json:
         operating.print_json([_to_json(letter) for letter in letters[:limit]])
     elif letters:
-        screens.print_letters(letters[:limit])
+        letter_screens.print_by_kind(letters[:most], limit)
     else:
         typer.echo("No dead letters")
+    if len(letters) > most > limit:
+        typer.echo(f"Only the first {most:,} were counted", err=True)
     if len(letters) > limit:
         typer.echo(f"There are more than these {limit:,}: raise --limit to see them", err=True)
 
@@ -66,7 +76,7 @@ def show(
     timeout: common.Timeout = "10s",
 ) -> None:
     """Show a dead letter in full: each group's, if several failed on it."""
-    from mqdelay.cli import screens
+    from mqdelay.cli import letter_screens
 
     who = operating.read_any_group(group)
     letters = operating.with_admin(
@@ -80,7 +90,7 @@ def show(
     for index, letter in enumerate(letters):
         if index:
             typer.echo()
-        screens.print_letter(letter)
+        letter_screens.print_letter(letter)
 
 
 @app.command()
@@ -117,8 +127,9 @@ def replay(
 
     tally = operating.with_admin(url, timeout, work)
     if tally.withdrawn:
-        verb = "Would delete" if dry_run else "Deleted"
-        typer.echo(f"{verb} {tally.withdrawn:,} whose key has been cancelled or replaced")
+        verb = "Would leave" if dry_run else "Left"
+        typer.echo(f"{verb} {tally.withdrawn:,} whose key has been cancelled or published again")
+        typer.echo("To delete those, run `mqdelay dead drop --withdrawn`", err=True)
     if tally.skipped:
         raise MqdelayError(f"{tally.skipped:,} cannot be replayed, and can only be shown or dropped")
     if not (tally.done or tally.withdrawn):
@@ -133,6 +144,9 @@ def drop(
     keys: Keys = None,
     prefix: Prefix = None,
     limit: Limit = None,
+    withdrawn: Annotated[
+        bool, typer.Option("--withdrawn", help="Only those whose key was cancelled or published again.")
+    ] = False,
     dry_run: operating.DryRun = False,
     yes: operating.Yes = False,
     url: common.Url = None,
@@ -140,16 +154,24 @@ def drop(
 ) -> None:
     """Delete dead letters for good, after asking."""
     who, doomed = operating.read_any_group(group), _Record()
+    where = attrgetter("withdrawn") if withdrawn else None
 
     async def drop_unasked(admin: "Admin") -> "Tally":
         with _tracked("Dropping", None, "Dropped") as note:
             return await admin.drop(
-                who, topic, id=ids or None, key=keys or None, prefix=prefix, limit=limit, progress=note
+                who,
+                topic,
+                id=ids or None,
+                key=keys or None,
+                prefix=prefix,
+                where=where,
+                limit=limit,
+                progress=note,
             )
 
     if yes and not dry_run:  # In one pass, since a policy may hide the letters that a first pass has read.
         if not operating.with_admin(url, timeout, drop_unasked).done:
-            _nothing_matched(ids, keys, prefix)
+            _nothing_matched(ids, keys, prefix, withdrawn)
         return
     operating.with_admin(
         url,
@@ -160,13 +182,14 @@ def drop(
             id=ids or None,
             key=keys or None,
             prefix=prefix,
+            where=where,
             limit=limit,
             dry_run=True,
             progress=doomed.note,
         ),
     )
     if not doomed.ids:
-        _nothing_matched(ids, keys, prefix)
+        _nothing_matched(ids, keys, prefix, withdrawn)
         return
     doomed.report("Would drop")
     if dry_run:
@@ -178,7 +201,13 @@ def drop(
             # By id, so that what has died since the question was asked stays.
             for inbox, agreed in doomed.ids.items():
                 await admin.drop(
-                    *inbox, id=agreed, key=keys or None, prefix=prefix, limit=len(agreed), progress=note
+                    *inbox,
+                    id=agreed,
+                    key=keys or None,
+                    prefix=prefix,
+                    where=where,
+                    limit=len(agreed),
+                    progress=note,
                 )
 
     operating.with_admin(url, timeout, work)
@@ -214,7 +243,12 @@ def _tracked(title: str, total: int | None, verb: str) -> Iterator[Callable[["De
         record.report(verb)
 
 
-def _nothing_matched(ids: list[str] | None, keys: list[str] | None, prefix: str | None) -> None:
+def _nothing_matched(
+    ids: list[str] | None, keys: list[str] | None, prefix: str | None, withdrawn: bool = False
+) -> None:
+    if withdrawn:
+        typer.echo("None of those dead letters has a key that was cancelled or published again")
+        return
     wanted = {"id": ids, "key": keys}
     if asked := [f"the {kind} {' or '.join(map(repr, texts))}" for kind, texts in wanted.items() if texts]:
         raise MqdelayError(f"no dead letter has {' and '.join(asked)}")
@@ -223,7 +257,7 @@ def _nothing_matched(ids: list[str] | None, keys: list[str] | None, prefix: str 
 
 
 def _to_json(letter: "DeadLetter") -> dict[str, object]:
-    fields: dict[str, object] = asdict(letter)
+    fields: dict[str, object] = asdict(letter) | {"error_kind": letter.error_kind}
     fields["failed_at"] = letter.failed_at and letter.failed_at.isoformat(timespec="milliseconds")
     fields["headers"] = {str(name): value for name, value in letter.headers.items()}
     try:

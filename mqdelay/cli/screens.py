@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from datetime import datetime
 
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
@@ -11,11 +10,10 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from mqdelay._model.durations import format_ms
-from mqdelay.admin import DeadLetter, Finding, GroupStats, KeptStats, Stats
+from mqdelay.admin import Finding, GroupStats, KeptStats, Stats
 from mqdelay.cli.common import printable
 
 _BAR_WIDTH = 40
-_LONGEST_ERROR_IN_A_LIST = 200
 _LEVEL_STYLES = {"ok": "green", "unknown": "dim", "warning": "yellow", "fault": "bold red"}
 
 
@@ -47,7 +45,7 @@ def stats_screen(stats: Stats) -> RenderableType:
         **(stats.parked_by_topic or {}),
         **({"(unsorted)": stats.unsorted} if stats.unsorted else {}),
     }:
-        parts.append(_bars("due, with no group to go to", parked))
+        parts.append(_bars("with no group to go to", parked))
     if stats.kept != 0:
         parts.append(_heading("Kept", stats.kept))
     if stats.kept_by_kind:
@@ -86,39 +84,6 @@ def print_groups_to_change(groups: Sequence[GroupStats]) -> None:
     if any(group.consumers is None for group in groups):
         warning = "This backend cannot tell if the group's workers run. If they do, they subscribe again"
         screen.print(warning, soft_wrap=True)
-
-
-def print_letters(letters: Sequence[DeadLetter]) -> None:
-    """Not a table: an id must stay in one piece, to be copied."""
-    screen, inbox = console(), None
-    for letter in letters:
-        if inbox != (letter.group, letter.topic):
-            inbox = (letter.group, letter.topic)
-            screen.print(_text(f"Group {letter.group} on {letter.topic}", "bold"))
-        details = f"  {_time(letter.failed_at)}  attempt {letter.attempts}"
-        key = [] if letter.key is None else [Text("  key ", "dim"), _text(letter.key, "cyan")]
-        screen.print(Text.assemble("  ", _text(letter.id, "cyan"), (details, "dim"), *key), soft_wrap=True)
-        error = _text(letter.error)
-        error.truncate(_LONGEST_ERROR_IN_A_LIST, overflow="ellipsis")
-        screen.print(Text.assemble("    ", error), soft_wrap=True)
-
-
-def print_letter(letter: DeadLetter) -> None:
-    fields = [
-        ("Id", letter.id),
-        ("Group", letter.group),
-        ("Topic", letter.topic),
-        *([] if letter.key is None else [("Key", letter.key)]),
-        ("Failed", _time(letter.failed_at)),
-        ("Attempts", str(letter.attempts)),
-        ("Error", letter.error),
-        *(("Property", f"{name}={value}") for name, value in letter.properties.items()),
-        *(("Header", f"{name}={value}") for name, value in letter.headers.items()),
-        ("Body", letter.body.decode(errors="backslashreplace")),
-    ]
-    screen = console()
-    for label, value in fields:
-        screen.print(Text.assemble((f"{label:<10}", "bold"), _text(value)), soft_wrap=True)
 
 
 def findings_screen(findings: Sequence[Finding]) -> RenderableType:
@@ -165,10 +130,6 @@ def _heading(title: str, count: int | None) -> Text:
 
 def _count(count: int | None, style: str = "") -> Text:
     return Text("unknown", "dim") if count is None else Text(f"{count:,}", style)
-
-
-def _time(at: datetime | None) -> str:
-    return at.strftime("%Y-%m-%d %H:%M:%SZ") if at else "at an unknown time"
 
 
 def _lines(text: str, style: str = "") -> Text:

@@ -93,7 +93,7 @@ async def test_letters_are_chosen_by_key(mq, admin):
         await admin.drop("a", key=b"77")
 
 
-async def test_a_letter_whose_key_was_withdrawn_is_counted_apart(site, mq, admin):
+async def test_a_letter_whose_key_was_withdrawn_is_marked_and_left(site, mq, admin):
     async with Recorder(act=reject).worker.running(mq):
         for key in ["kept", "cancelled", "replaced"]:
             await mq.publish("order", key, key=key)
@@ -103,7 +103,9 @@ async def test_a_letter_whose_key_was_withdrawn_is_counted_apart(site, mq, admin
 
     assert await admin.replay("a", "order", dry_run=True) == Tally(1, withdrawn=2)
     assert await admin.replay("a", "order") == Tally(1, withdrawn=2)
-    assert await admin.dead_letters("a", "order") == []
+    left = await admin.dead_letters("a", "order")
+    assert {letter.key: letter.withdrawn for letter in left} == {"cancelled": True, "replaced": True}
+    assert await admin.drop("a", "order", where=lambda letter: letter.withdrawn) == Tally(2)
     fixed = await site.record()
     await fixed.wait_for(1)
     assert await fixed.up_to_now(mq) == ["kept"]
@@ -193,7 +195,9 @@ async def test_the_doctor_finds_a_backlog_dead_letters_and_a_missing_subscriptio
         "Group mistyped is not subscribed to any topic"
     ]
     findings = await admin.doctor(Recorder("a", ["order", "other"]).worker)
-    [backlog] = [finding for finding in findings if "order has 1 " in finding.text and "dead" not in finding.text]
+    [backlog] = [
+        finding for finding in findings if "order has 1 " in finding.text and "dead" not in finding.text
+    ]
     assert backlog.level == "fault"
     assert "mqdelay unsubscribe a order" in backlog.fix
     assert "Group a is not subscribed to other" in at_level(findings, "fault")

@@ -40,7 +40,7 @@ async def test_find_a_dead_letter_and_replay_it(site, mq, url):
     assert "Waiting: 1" in stats and "█" in stats
     assert json.loads((await command(url, "stats", "--json")).stdout)["groups"][0]["dead"] == 2
     listing = await command(url, "dead", "list", "--limit", "1")
-    assert listing.stdout.count("Reject: no") == 1 and "raise --limit" in listing.stderr
+    assert listing.stdout.count("attempt 1") == 1 and "raise --limit" in listing.stderr
     replay = await command(url, "dead", "replay", "a", "--id", first)
     assert replay.stdout == "Replayed 1 of group a on order\n"
     assert await (await site.record()).wait_for(1) == ["x"]
@@ -71,7 +71,14 @@ async def test_replaying_a_cancelled_letter_says_so(mq, url):
         await wait_for_dead(mq, 1)
     await mq.cancel("order", key="7")
     replay = await command(url, "dead", "replay")
-    assert (replay.returncode, replay.stdout) == (0, "Deleted 1 whose key has been cancelled or replaced\n")
+    assert (replay.returncode, replay.stdout) == (
+        0,
+        "Left 1 whose key has been cancelled or published again\n",
+    )
+    await kill(mq, [1, 2, 3])
+    listing = (await command(url, "dead", "list", "--limit", "2")).stdout
+    assert "4  Reject: no …" in listing and "will not be replayed" in listing
+    assert (await command(url, "dead", "drop", "--withdrawn", "--yes")).stdout.startswith("Dropped 1 ")
 
 
 @pytest.mark.targets(where=lambda target: target.crosses_processes)
