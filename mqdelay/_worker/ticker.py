@@ -14,9 +14,10 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 
 from mqdelay._client.session import Session
-from mqdelay._model.clock import to_datetime
+from mqdelay._model.clock import to_datetime, to_epoch_ms
 from mqdelay._model.envelope import Envelope
 from mqdelay._model.errors import MqdelayError, PublishError, Unavailable, Unsupported
 from mqdelay._model.limits import DAY_MS
@@ -38,6 +39,7 @@ _SLIGHT_STEP_MS = 60_000
 # In a rolling deploy, a tick that is not on this worker's schedule is offered to the others for a while.
 _OFFER_FOR_MS, _OFFER_EVERY_MS = 60_000, 1000
 _LONGEST_TIMER_MS = 365 * DAY_MS
+_MOST_TIMERS = 100
 
 
 class Ticker:
@@ -72,6 +74,9 @@ class Ticker:
         with suppress(PublishError, Unavailable):
             if not self._is_paused():
                 await self._repair()
+            if self._is_remote:
+                with suppress(MqdelayError):  # They are dropped when they fall due, in any case.
+                    await self._cancel_old_ticks()
         self._repairs.start()
 
     async def stop(self) -> None:
@@ -90,6 +95,19 @@ class Ticker:
             return self._drop(timer, "one late run stands for all the ticks that were missed")
         self._covered = range(tick_ms + 1, now_ms + 1)
         return replace(timer, key=None, key_version=None)
+
+    async def _cancel_old_ticks(self) -> None:
+        """Those of an earlier schedule would be listed as the next, and never run.
+
+        A worker that still has that schedule publishes its tick again in time, unless the tick is close.
+        """
+        backend, topic = self._session.use(), self._handler.topic.name
+        far_ms = self._clock.now_ms() + _REPAIR_AHEAD_MS + _SHORTEST_REPAIR_GAP_MS
+        for timer in await backend.schedule.waiting(topic, None, _MOST_TIMERS, (far_ms, "")):
+            if timer.key and timer.id == tick_id(topic, timer.key):
+                tick_ms = to_epoch_ms(datetime.fromisoformat(timer.key))
+                if self._schedule.next_after(tick_ms - 1) != tick_ms:
+                    await backend.keys.cancel(topic, timer.key)
 
     def _drop(self, timer: Envelope, reason: str) -> Envelope | None:
         fields = message_fields(self._handler.group, timer)
