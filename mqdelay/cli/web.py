@@ -29,7 +29,7 @@ def web(
         str, typer.Option(metavar="[HOST:]PORT", help="On loopback unless HOST is given.")
     ] = "8080",
     allow_changes: Annotated[
-        bool, typer.Option("--allow-changes", help="Let visitors reschedule, cancel, replay and drop.")
+        bool, typer.Option("--allow-changes", help="Let visitors reschedule, cancel, replay, drop and pause.")
     ] = False,
     hosts: Annotated[
         list[str] | None,
@@ -98,7 +98,10 @@ def web(
 
 def _read_password(file: Path | None) -> str | None:
     if file is None:
-        return os.environ.get(_PASSWORD_VARIABLE) or None
+        password = os.environ.get(_PASSWORD_VARIABLE)
+        if password is not None and not password.strip():
+            raise InvalidArgument(f"{_PASSWORD_VARIABLE} is empty: give it a password, or unset it")
+        return password
     try:
         return file.read_text("utf-8").rstrip("\r\n")
     except (OSError, UnicodeDecodeError) as error:

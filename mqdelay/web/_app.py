@@ -9,7 +9,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from mqdelay import Client, MqdelayError, Topic, Worker
-from mqdelay.web import _dead, _overview, _rendering, _waiting
+from mqdelay.web import _dead, _overview, _pauses, _rendering, _waiting
 from mqdelay.web._guard import Authorize, Guard
 from mqdelay.web._site import Site
 
@@ -17,11 +17,15 @@ from mqdelay.web._site import Site
 _ROUTES = [
     Route("/", _overview.show),
     Route("/doctor", _overview.run_doctor, methods=["POST"]),
+    Route("/confirm-pause", _pauses.confirm_pause),
+    Route("/pause", _pauses.pause, methods=["POST"]),
+    Route("/resume", _pauses.resume, methods=["POST"]),
     Route("/waiting", _waiting.show_list),
     Route("/message", _waiting.show_message),
     Route("/reschedule", _waiting.reschedule, methods=["POST"]),
     Route("/cancel", _waiting.cancel, methods=["POST"]),
     Route("/dead", _dead.show_errors),
+    Route("/read-again", _dead.read_again, methods=["POST"]),
     Route("/letter", _dead.show_letter),
     Route("/confirm-drop", _dead.confirm_drop),
     Route("/replay", _dead.replay, methods=["POST"]),
@@ -29,6 +33,7 @@ _ROUTES = [
     Route("/static/icon.svg", _rendering.static("icon.svg", "image/svg+xml")),
     Route("/static/page.js", _rendering.static("page.js", "text/javascript")),
     Route("/static/style.css", _rendering.static("style.css", "text/css")),
+    Route("/{page}/", _rendering.without_slash),
 ]
 
 
@@ -38,7 +43,7 @@ class WebApp:
     `client` stays yours to close. It need not be connected, and the app needs no lifespan event.
 
     The pages only look unless `allow_changes` is true. Then anyone who can open them can reschedule,
-    cancel, replay and drop.
+    cancel, replay, drop, pause and resume.
 
     `hosts` are the names that browsers reach the app by, such as `shop.example.com`, or `.example.com` for
     a domain with its subdomains. Django's `ALLOWED_HOSTS` can be passed as it is. `localhost` and IP
@@ -66,6 +71,7 @@ class WebApp:
     ) -> None:
         explained = dict.fromkeys([MqdelayError, HTTPException], _rendering.explain)
         pages = Starlette(routes=_ROUTES, exception_handlers=explained)
+        pages.router.redirect_slashes = False  # Its redirects are absolute, and lose a proxy's prefix.
         self._site = pages.state.site = Site(client, group, topic, allow_changes)
         self._guard = Guard(pages, hosts, authorize, password)
 

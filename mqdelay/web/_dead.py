@@ -1,8 +1,6 @@
 """Dead letters: listing, replaying and dropping."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from urllib.parse import parse_qsl, urlencode
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -11,9 +9,9 @@ from mqdelay import InvalidArgument
 from mqdelay.admin import DeadLetter, Stats, Tally
 from mqdelay.web._formats import counted
 from mqdelay.web._jobs import Job
-from mqdelay.web._letters import Choice, across_errors, by_error, digest, matching, preview, read_number
+from mqdelay.web._letters import Choice, across_kinds, by_kind, digest, matching, preview, read_number
 from mqdelay.web._readings import Reading
-from mqdelay.web._rendering import redirect, render
+from mqdelay.web._rendering import list_view, redirect, render
 from mqdelay.web._site import Site, log_change, site_of, site_to_change
 
 _MOST_READ = 50_000
@@ -29,23 +27,29 @@ async def show_errors(request: Request) -> Response:
         return render(request, "dead", failures=None, finished=None, choice=Choice.read(query))
     choice, stats = Choice.read(query), (await site.stats()).value
     reading = await _read_previews(site, choice)
+    if choice.error or finished:  # The last letter that this view showed may have gone.
+        views = [choice, replace(choice, error=""), Choice(search=choice.search)]
+        choice = next((view for view in views if any(map(view, reading.value))), views[-1])
     letters = matching(reading.value, choice)
+    failures = by_kind(letters, choice)
+    length = len(letters) if choice.error else len(failures)
+    last_page = max(0, length - 1) // _PAGE_SIZE * _PAGE_SIZE
     return render(
         request,
         "dead",
-        failures=by_error(letters, choice),
-        mixed=across_errors(letters, choice),
+        failures=failures,
+        mixed=across_kinds(letters, choice),
         choice=choice,
         choice_of=Choice.of,
-        start=max(0, read_number(query, "start") or 0),
-        back=urlencode(_view_of(query)),
+        start=min(max(0, read_number(query, "start") or 0), last_page),
+        length=length,
         page_size=_PAGE_SIZE,
         cut_at=_MOST_READ if len(reading.value) == _MOST_READ else None,
         uncounted=any(group.dead is None for group in stats.groups or ()),
         note=stats.note,
         finished=finished,
         taken_at=reading.taken_at,
-        needs_reload=bool(reading.value) and _is_broker(stats),
+        needs_reload=bool(reading.value) and site.admin.is_broker,
     )
 
 
@@ -66,7 +70,7 @@ async def show_letter(request: Request) -> Response:
         letter=letter,
         choice=choice,
         taken_at=reading.taken_at,
-        needs_reload=_is_broker(stats),
+        needs_reload=site.admin.is_broker,
     )
 
 
@@ -75,10 +79,15 @@ async def confirm_drop(request: Request) -> Response:
     reading = await _read_previews(site, choice)
     letters = matching(reading.value, choice)[: choice.count]
     choice = replace(choice, count=len(letters))
-    back = urlencode(_view_to_return_to(request))
+    kinds = by_kind(letters, choice)
     return render(
-        request, "drop", letters=letters, choice=choice, back=back, taken_at=reading.taken_at, refresh=0
+        request, "drop", letters=letters, kinds=kinds, choice=choice, taken_at=reading.taken_at, refresh=0
     )
+
+
+async def read_again(request: Request) -> Response:
+    site_of(request).readings.forget()
+    return redirect(request, "dead", **list_view(request))
 
 
 async def replay(request: Request) -> Response:
@@ -94,42 +103,35 @@ async def _start(request: Request, kind: str) -> Response:
     act = site.admin.replay if kind == "replay" else site.admin.drop
 
     async def work(job: Job) -> Tally:
+        ending = ", and then stopped"
         try:
             async with site.dead_letters_lock:
-                return await act(
+                tally = await act(
                     choice.group, choice.topic, where=choice, limit=choice.count, progress=job.advance
                 )
+            left = {
+                "whose key was cancelled or published again": tally.withdrawn,
+                "that cannot be replayed": tally.skipped,
+            }
+            ending = "".join(f", and left {count:,} {why}" for why, count in left.items() if count)
+            return tally
         finally:
             site.readings.forget()
             verb = "replayed" if kind == "replay" else "dropped"
             inbox = f"group {choice.group!r} on {choice.topic!r}"
-            log_change(request, f"{verb} {counted(job.done, 'dead letter')} of {inbox}")
+            log_change(request, f"{verb} {counted(job.done, 'dead letter')} of {inbox}{ending}")
 
     # A form that is sent twice names the same job.
     id = digest(f"{kind} {choice} {request.state.form.get('seen')}")
     if id not in site.jobs or site.jobs[id].error:
         await site.jobs.start(id, kind, choice.count or 0, work)
-    return redirect("dead", job=id, **_view_to_return_to(request))
-
-
-def _view_of(query: Mapping[str, str]) -> dict[str, str]:
-    """What a list was narrowed to, and where in it the visitor was."""
-    return {name: query[name] for name in ("group", "topic", "error", "search", "start") if name in query}
-
-
-def _view_to_return_to(request: Request) -> dict[str, str]:
-    return _view_of(dict(parse_qsl(request.query_params.get("back", ""))))
+    return redirect(request, "dead", job=id, **list_view(request))
 
 
 def _bounded_choice(request: Request) -> Choice:
     if not (choice := Choice.read(request.query_params)).is_bounded:
         raise InvalidArgument("this link is incomplete: choose the dead letters again from their list")
     return choice
-
-
-def _is_broker(stats: Stats) -> bool:
-    """A broker may count each reading as a delivery, so a page that is left open must not keep reading."""
-    return stats.waiting_by_time_left is None
 
 
 def _counts(stats: Stats) -> tuple[int | None, ...]:

@@ -9,6 +9,7 @@ from urllib.parse import urlencode
 # Control characters, halves of surrogate pairs, and those that hide or reorder the text around them.
 _UNSHOWABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2066-\u2069\ufeff\ud800-\udfff]")
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|\{\s*}|\[\s*]|[][{},:]|[^][{},:"\s]+')
+_TIME = re.compile(r"(\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d+)?(?:Z|[+-]\d\d:\d\d))")
 _LARGEST_INDENTED, _DEEPEST_INDENT = 100_000, 20
 _UNITS = (("day", 86_400), ("hour", 3600), ("minute", 60))
 
@@ -37,6 +38,15 @@ def from_now(time: datetime) -> str:
     unit, size = next((each for each in _UNITS if abs(seconds) >= 1.5 * each[1]), ("second", 1))
     span = counted(round(abs(seconds) / size), unit)
     return f"in {span}" if seconds > 0 else f"{span} ago"
+
+
+def words_and_times(text: str) -> list[str | datetime]:
+    """So that a time in an error is shown in the viewer's zone too."""
+    parts: list[str | datetime] = list(_TIME.split(text))
+    for index in range(1, len(parts), 2):
+        with suppress(ValueError, OverflowError):
+            parts[index] = datetime.fromisoformat(str(parts[index])).astimezone(UTC)
+    return parts
 
 
 def body_text(body: bytes) -> str:

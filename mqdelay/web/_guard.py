@@ -1,11 +1,10 @@
 """What every request must pass, and what every response tells the browser."""
 
 import asyncio
+import logging
 import secrets
-from base64 import b64decode
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
-from hashlib import sha256
 from inspect import isawaitable, iscoroutinefunction
 from ipaddress import ip_address
 from urllib.parse import parse_qsl, urlsplit
@@ -15,11 +14,13 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from mqdelay import InvalidArgument
+from mqdelay.web._passwords import Password, same
+
+_log = logging.getLogger("mqdelay.web")
 
 Authorize = Callable[[Request], Awaitable[bool | Response] | bool | Response]
 
-_COOKIE = "mqdelay_token"
+_COOKIE_PREFIX = "mqdelay_token_"
 _MAX_FORM_BYTES = 4096
 _HEADERS = {
     "Content-Security-Policy": (
@@ -40,27 +41,26 @@ class Guard:
     def __init__(
         self, app: ASGIApp, hosts: Iterable[str], authorize: Authorize | None, password: str | None
     ) -> None:
-        if password == "":
-            raise InvalidArgument("the password is empty: give one, or leave it out")
         self._app = app
-        self._hosts = [".localhost", *map(_read_allowed_host, [hosts] if isinstance(hosts, str) else hosts)]
+        self._hosts = [".localhost", *_read_allowed_hosts([hosts] if isinstance(hosts, str) else hosts)]
         self._authorize = authorize
-        self._password = password
+        self._password = None if password is None else Password(password)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
         request = Request(scope, receive)
-        token = request.state.token = request.cookies.get(_COOKIE) or secrets.token_urlsafe()
+        token = request.state.token = min(_tokens(request), default=secrets.token_urlsafe())
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
                 headers.update(_HEADERS)
-                if not request.cookies.get(_COOKIE) and "text/html" in headers.get("content-type", ""):
+                if not _tokens(request) and "text/html" in headers.get("content-type", ""):
                     # With no Path, the browser keeps it to the pages' own prefix.
-                    headers.append("Set-Cookie", f"{_COOKIE}={token}; HttpOnly; SameSite=Lax")
+                    cookie = f"{_COOKIE_PREFIX}{token[:8]}={token}; HttpOnly; SameSite=Lax"
+                    headers.append("Set-Cookie", cookie)
             await send(message)
 
         await (await self._refusal(request) or self._app)(scope, receive, send_with_headers)
@@ -69,13 +69,12 @@ class Guard:
         if not self._is_known(_host_name(request.headers.get("host", ""))):
             fix = "start `mqdelay web` with --host NAME, or pass WebApp hosts=[NAME]"
             return PlainTextResponse(f"This host name is not allowed. If it is yours, {fix}.\n", 400)
-        if self._password and not _same(_basic_password(request), self._password):
-            challenge = {"WWW-Authenticate": 'Basic realm="mqdelay", charset="UTF-8"'}
-            return PlainTextResponse("Give the password, with any user name.\n", 401, challenge)
+        if self._password and (refusal := self._password.refusal(request)):
+            return refusal
         if self._authorize and (verdict := await _ask(self._authorize, request)) is not True:
             return verdict if isinstance(verdict, Response) else PlainTextResponse("Log in first.\n", 403)
-        if request.method not in ("GET", "HEAD") and not await _is_own_form(request):
-            return PlainTextResponse("That did not come from this page. Reload it, with cookies on.\n", 403)
+        if request.method not in ("GET", "HEAD") and (doubt := await _doubt_about_form(request)):
+            return PlainTextResponse(f"{doubt}\n", 403)
         return None
 
     def _is_known(self, name: str) -> bool:
@@ -94,34 +93,31 @@ async def _ask(authorize: Authorize, request: Request) -> bool | Response:
     return await verdict if isawaitable(verdict) else verdict
 
 
-async def _is_own_form(request: Request) -> bool:
+def _tokens(request: Request) -> list[str]:
+    """Tabs that open together each bring a cookie. Under one name, the last would replace the others."""
+    return [token for name, token in request.cookies.items() if name.startswith(_COOKIE_PREFIX) and token]
+
+
+async def _doubt_about_form(request: Request) -> str | None:
     # The token alone would not do, since another port or subdomain can set our cookie.
     headers = request.headers
     if headers.get("sec-fetch-site", "same-origin") != "same-origin":
-        return False
+        return "That came from another site."
     # Browsers say that only over TLS and on loopback. It comes first because a proxy may rewrite Host.
     origin = None if "sec-fetch-site" in headers else headers.get("origin")
     if origin is not None and origin.partition("://")[2] != headers.get("host"):
-        return False
+        return (
+            f"That came from {origin}, but its Host header is {headers.get('host')}. If a proxy rewrites "
+            "Host, have it pass the browser's on (nginx: proxy_set_header Host $http_host), or serve TLS."
+        )
     body = b""
     async for chunk in request.stream():
         if len(body := body + chunk) > _MAX_FORM_BYTES:
-            return False
+            return "That form is too large."
     form = request.state.form = dict(parse_qsl(body.decode(errors="replace")))
-    return _same(form.get("token", ""), request.state.token)
-
-
-def _basic_password(request: Request) -> str:
-    scheme, _, login = request.headers.get("authorization", "").partition(" ")
-    with suppress(ValueError):
-        return b64decode(login).decode().partition(":")[2] if scheme.lower() == "basic" else ""
-    return ""
-
-
-def _same(given: str, secret: str) -> bool:
-    """Digests have one length, so the time taken does not give away even that."""
-    first, second = (sha256(text.encode(errors="surrogateescape")).digest() for text in (given, secret))
-    return secrets.compare_digest(first, second)
+    if not any(same(form.get("token", ""), token) for token in _tokens(request)):
+        return "That did not come from this page. Reload it, with cookies on."
+    return None
 
 
 def _host_name(host: str) -> str:
@@ -132,7 +128,10 @@ def _host_name(host: str) -> str:
     return ""
 
 
-def _read_allowed_host(host: str) -> str:
-    if not (name := _host_name(host)):
-        raise InvalidArgument("a host is a name with no scheme or path, such as shop.example.com")
-    return name.removeprefix("*") or name
+def _read_allowed_hosts(hosts: Iterable[str]) -> Iterator[str]:
+    """Django puts up with entries that can never match, so one of those must not stop the whole site."""
+    for host in filter(None, map(str.strip, hosts)):
+        if name := _host_name(host):
+            yield name.removeprefix("*") or name
+        else:
+            _log.warning("Ignoring host %r: give a name with no scheme or path, as in shop.example.com", host)

@@ -1,10 +1,10 @@
-"""Dead letters by their error, and how a link or a form names some of them."""
+"""Dead letters by their kind of error, and how a link or a form names some of them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from hashlib import sha256
-from typing import Self
+from typing import Any, Self
 
 from mqdelay import InvalidArgument
 from mqdelay.admin import DeadLetter
@@ -17,8 +17,20 @@ def digest(text: str) -> str:
     return sha256(text.encode(errors="surrogatepass")).hexdigest()[:24]
 
 
+def kind_of(letter: DeadLetter) -> str:
+    """Every refresh sorts all of the letters again, and the rule is too slow for that."""
+    return letter.kind if isinstance(letter, _Preview) else letter.error_kind
+
+
+@dataclass(frozen=True, slots=True)
+class _Preview(DeadLetter):
+    kind: str = ""
+
+
 def preview(letter: DeadLetter) -> DeadLetter:
-    return replace(letter, body=letter.body[:_PREVIEW_BYTES], headers={}, properties={})
+    whole = {field.name: getattr(letter, field.name) for field in fields(letter)}
+    short: dict[str, Any] = {"body": letter.body[:_PREVIEW_BYTES], "headers": {}, "properties": {}}
+    return _Preview(**whole | short, kind=letter.error_kind)
 
 
 @dataclass(frozen=True)
@@ -43,8 +55,7 @@ class Choice:
 
     @classmethod
     def of(cls, letter: DeadLetter) -> Self:
-        error = digest(letter.error)
-        return cls(letter.group, letter.topic, error, _fingerprint(letter), "", _failed_ms(letter), 1)
+        return cls(letter.group, letter.topic, "", _fingerprint(letter), "", _failed_ms(letter), 1)
 
     @property
     def query(self) -> Mapping[str, object]:
@@ -60,7 +71,7 @@ class Choice:
             and self.topic in ("", letter.topic)
             and (self.until_ms is None or _failed_ms(letter) <= self.until_ms)
             and (not self.search or _mentions(letter, self.search.casefold()))
-            and (not self.error or self.error == digest(letter.error))
+            and (not self.error or self.error == digest(kind_of(letter)))
             and (not self.letter or self.letter == _fingerprint(letter))
         )
 
@@ -78,8 +89,18 @@ class Pile:
     letters: list[DeadLetter]
 
     @property
-    def errors(self) -> set[str]:
-        return {letter.error for letter in self.letters}
+    def kinds(self) -> Counter[str]:
+        return Counter(map(kind_of, self.letters))
+
+    @property
+    def title(self) -> str:
+        """For letters of one kind. Nothing needs masking if their errors are all the same."""
+        first = self.letters[0]
+        return first.error if all(each.error == first.error for each in self.letters) else kind_of(first)
+
+    @property
+    def replayable(self) -> int:
+        return sum(letter.replayable and not letter.withdrawn for letter in self.letters)
 
 
 def matching(letters: Iterable[DeadLetter], choice: Choice) -> list[DeadLetter]:
@@ -89,20 +110,20 @@ def matching(letters: Iterable[DeadLetter], choice: Choice) -> list[DeadLetter]:
     )
 
 
-def by_error(letters: Iterable[DeadLetter], choice: Choice) -> list[Pile]:
+def by_kind(letters: Iterable[DeadLetter], choice: Choice) -> list[Pile]:
     """The commonest first, after any that has the very key that was searched for."""
     piles = [
-        Pile(replace(choice.narrowed_to(same), error=digest(same[0].error)), same)
-        for same in _sort_into(letters, lambda letter: (letter.group, letter.topic, letter.error))
+        Pile(replace(choice.narrowed_to(same), error=digest(kind_of(same[0]))), same)
+        for same in _sort_into(letters, lambda letter: (letter.group, letter.topic, kind_of(letter)))
     ]
     return sorted(piles, key=lambda pile: (pile.letters[0].key != choice.search, -len(pile.letters)))
 
 
-def across_errors(letters: Iterable[DeadLetter], choice: Choice) -> list[Pile]:
-    """Errors often name their message, and then no two are alike."""
+def across_kinds(letters: Iterable[DeadLetter], choice: Choice) -> list[Pile]:
+    """All that match in each group and topic, where they are of several kinds."""
     inboxes = _sort_into(letters, lambda letter: (letter.group, letter.topic))
     piles = [Pile(choice.narrowed_to(same), same) for same in inboxes]
-    return [pile for pile in piles if len(pile.errors) > 1]
+    return [pile for pile in piles if len(pile.kinds) > 1]
 
 
 def read_number(query: Mapping[str, str], name: str) -> int | None:
@@ -133,5 +154,5 @@ def _fingerprint(letter: DeadLetter) -> str:
 def _mentions(letter: DeadLetter, text: str) -> bool:
     """An id must match whole, or a short key would be found in most of them."""
     return text == letter.id.casefold() or any(
-        text in part.casefold() for part in (letter.key or "", letter.error)
+        text in part.casefold() for part in (letter.key or "", letter.error, kind_of(letter))
     )

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -9,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from mqdelay import Unsupported
-from mqdelay.admin import Finding, GroupStats, PendingList, Stats
+from mqdelay.admin import Finding, GroupStats, Stats
 from mqdelay.web._jobs import Job
 from mqdelay.web._readings import StillReading
 from mqdelay.web._rendering import redirect, render
@@ -27,23 +28,30 @@ class Bar:
     or_more: bool = False
 
 
+@dataclass(frozen=True)
+class Keyed:
+    """A topic's soonest messages that have a key."""
+
+    bands: Counter[int]
+    has_more: bool
+
+
 async def show(request: Request) -> Response:
     site = site_of(request)
     reading = await site.stats()
     stats, keyed = reading.value, None
-    if stats.waiting_by_time_left is not None:
-        bars = list(map(Bar, _LABELS, stats.waiting_by_time_left.values()))
-    else:
+    if site.admin.is_broker:
         keyed = await _keyed_messages(site)
-        bars = [] if keyed is None else _bars_of(keyed)
+        bars = [] if keyed is None else _bars_of(list(keyed.values()))
+    else:
+        bars = list(map(Bar, _LABELS, (stats.waiting_by_time_left or {}).values()))
     return render(
         request,
         "overview",
         stats=stats,
-        topics=_groups_by_topic(stats, keyed, site.named_topics),
+        topics=_groups_by_topic(stats, keyed or (), site.named_topics),
         bars=bars,
         keyed=keyed,
-        keyed_by_topic=Counter(pending.topic for pending in keyed or ()),
         doctor=site.jobs.get("doctor"),
         taken_at=reading.taken_at,
     )
@@ -57,34 +65,41 @@ async def run_doctor(request: Request) -> Response:
             return await site.admin.doctor(site.group, site.topic), datetime.now(UTC)
 
     await site.jobs.start("doctor", "doctor", 0, examine)
-    return redirect("./#doctor")
+    return redirect(request, "./#doctor")
 
 
-async def _keyed_messages(site: Site) -> PendingList | None:
+async def _keyed_messages(site: Site) -> dict[str, Keyed] | None:
     """A broker cannot tell when its messages fall due, but their keys' records can."""
+
+    async def read() -> dict[str, Keyed]:
+        found = {}
+        for topic in site.named_topics or await site.admin.topics():
+            if soonest := await site.admin.waiting(topic, limit=_MOST_KEYED):
+                now = datetime.now(UTC)
+                seconds = ((each.due_at - now).total_seconds() for each in soonest)
+                bands = Counter(bisect_left(_BOUNDS_SECONDS, left) for left in seconds)
+                found[topic] = Keyed(bands, has_more=bool(soonest.next))
+        return found
+
     try:
-        reading = await site.readings.get(
-            "keyed", lambda: site.admin.waiting(site.named_topics, limit=_MOST_KEYED)
-        )
+        return (await site.readings.get("keyed", read)).value
     except (Unsupported, StillReading):
         return None
-    return reading.value
 
 
-def _bars_of(soonest: PendingList) -> list[Bar]:
-    now = datetime.now(UTC)
-    counts = Counter(bisect_left(_BOUNDS_SECONDS, (each.due_at - now).total_seconds()) for each in soonest)
-    cut_at = max(counts) if soonest.next else len(_LABELS)
+def _bars_of(topics: list[Keyed]) -> list[Bar]:
+    counts = sum((topic.bands for topic in topics), Counter[int]())
+    cut_at = min((max(topic.bands) for topic in topics if topic.has_more), default=len(_LABELS))
     return [
-        Bar(label, None if band > cut_at else counts[band], or_more=band == cut_at)
+        Bar(label, counts[band]) if band < cut_at else Bar(label, counts[band] or None, bool(counts[band]))
         for band, label in enumerate(_LABELS)
     ]
 
 
 def _groups_by_topic(
-    stats: Stats, keyed: PendingList | None, named: list[str] | None
+    stats: Stats, keyed: Iterable[str], named: list[str] | None
 ) -> dict[str, list[GroupStats]]:
-    seen = [*(stats.waiting_by_topic or ()), *(stats.parked_by_topic or ()), *(p.topic for p in keyed or ())]
+    seen = [*(stats.waiting_by_topic or ()), *(stats.parked_by_topic or ()), *keyed]
     topics: dict[str, list[GroupStats]] = {topic: [] for topic in named or seen}
     for group in stats.groups or ():
         topics.setdefault(group.topic, []).append(group)

@@ -9,6 +9,7 @@ from starlette.requests import Request
 
 from mqdelay import Client, Topic, Worker
 from mqdelay.admin import Admin, Stats
+from mqdelay.web._backlogs import Backlogs
 from mqdelay.web._jobs import Jobs
 from mqdelay.web._readings import Reading, Readings
 
@@ -23,10 +24,12 @@ class Site:
         self.admin = Admin(client)
         self.address = repr(client).partition(" ")[2].removesuffix(">")  # It has no login and no options.
         self.group = group
+        self.worker = group if isinstance(group, Worker) else None
         self.topic = topic.name if isinstance(topic, Topic) else topic
         self.allow_changes = allow_changes
         self.readings = Readings()
         self.jobs = Jobs()
+        self.backlogs = Backlogs()
         self.dead_letters_lock = asyncio.Lock()
         """A broker does not count the dead letters that are being read, so the two take turns."""
 
@@ -35,12 +38,14 @@ class Site:
         """None for all."""
         if self.topic:
             return [self.topic]
-        return list(self.group.topics) if isinstance(self.group, Worker) else None
+        return list(self.worker.topics) if self.worker else None
 
     async def stats(self) -> Reading[Stats]:
         async def count() -> Stats:
             async with self.dead_letters_lock:
-                return await self.admin.stats(self.group, self.topic, estimate=True)
+                stats = await self.admin.stats(self.group, self.topic, estimate=True)
+            self.backlogs.note(stats)
+            return stats
 
         return await self.readings.get("stats", count)
 

@@ -1,6 +1,7 @@
 """The messages that are not yet due: listing, finding, moving and cancelling."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -9,31 +10,40 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from mqdelay import InvalidArgument, Pending, Unsupported
-from mqdelay.admin import PendingList
-from mqdelay.web._readings import Reading
-from mqdelay.web._rendering import redirect, render
+from mqdelay.admin import GroupStats, PendingList
+from mqdelay.web._readings import Reading, StillReading
+from mqdelay.web._rendering import list_view, redirect, render
 from mqdelay.web._site import Site, log_change, site_of, site_to_change
+from mqdelay.web._ticks import RecurringJob, is_tick, read_jobs
 
 _PAGE_SIZE = 50
 _PAGES_SEARCHED = 20
-_JOB_PREFIX = "every."
 
 
 async def show_list(request: Request) -> Response:
     site, query = site_of(request), request.query_params
     topic, key = query.get("topic", "").strip(), query.get("key", "")
-    topics, ticks = (await site.readings.get("topics", lambda: _read_topics(site))).value
+    after = query.get("after") or None
+    topics = (await site.readings.get("topics", lambda: _read_topics(site))).value
     if not topic and topics is None:
-        return render(request, "waiting", topics=None, ticks=[], messages=None)
+        return render(request, "waiting", topics=None, jobs=[], messages=None, after=None)
     if key:
         searched = [topic] if topic else topics or []
         reading = await _find(site, searched, key)
         if not reading.value and (trimmed := key.strip()) not in ("", key):  # It was pasted, most likely.
             reading = await _find(site, searched, trimmed)
     else:
-        reading = await _page(site, topic, query.get("after") or None)
+        reading = await _page(site, topic, after)
+        if after and not reading.value:  # The last of that page has gone.
+            after, reading = None, await _page(site, topic, None)
     return render(
-        request, "waiting", topics=topics, ticks=ticks, messages=reading.value, taken_at=reading.taken_at
+        request,
+        "waiting",
+        topics=topics,
+        jobs=[] if topic or key or after else await _recurring_jobs(site, topics or []),
+        messages=reading.value,
+        after=after,
+        taken_at=reading.taken_at,
     )
 
 
@@ -44,8 +54,7 @@ async def show_message(request: Request) -> Response:
         message = next(iter(reading.value), None)
     else:
         message = await _find_in_pages(site, query)
-    is_tick = message is not None and _is_tick(message)
-    return render(request, "message", 200 if message else 404, message=message, is_tick=is_tick)
+    return render(request, "message", 200 if message else 404, message=message)
 
 
 async def reschedule(request: Request) -> Response:
@@ -60,8 +69,9 @@ async def reschedule(request: Request) -> Response:
         raise HTTPException(409, "The message stopped waiting just now, so it was not moved")
     log_change(request, f"moved key {key!r} on {message.topic} from {message.due_at} to {moved.due_at}")
     if moved.due_at <= datetime.now(UTC):
-        return redirect("waiting", ran=key)
-    return redirect("message", topic=message.topic, key=key, done="reschedule")
+        return redirect(request, "waiting", ran=key, **list_view(request))
+    back = request.query_params.get("back")
+    return redirect(request, "message", topic=message.topic, key=key, done="reschedule", back=back)
 
 
 async def cancel(request: Request) -> Response:
@@ -72,25 +82,23 @@ async def cancel(request: Request) -> Response:
     finally:
         site.readings.forget()
     log_change(request, f"cancelled key {key!r} on {message.topic}")
-    return redirect("waiting", cancelled=key)
+    return redirect(request, "waiting", cancelled=key, **list_view(request))
 
 
-async def _read_topics(site: Site) -> tuple[list[str] | None, list[Pending[Any]]]:
-    """The topics, or None if they cannot be listed, and the next tick of each recurring job."""
+async def _read_topics(site: Site) -> list[str] | None:
+    """None if they cannot be listed."""
     try:
-        topics = site.named_topics or await site.admin.topics()
+        return site.named_topics or await site.admin.topics()
     except Unsupported:
         await site.admin.waiting([])  # Raises, with the way out, if nothing at all can be listed.
-        return None, []
-    ticks = []
-    for topic in topics:
-        if topic.startswith(_JOB_PREFIX):
-            ticks += list(filter(_is_tick, await site.admin.waiting(topic, limit=_PAGE_SIZE)))[:1]
-    return topics, sorted(ticks, key=lambda tick: tick.due_at)
+        return None
 
 
-def _is_tick(message: Pending[Any]) -> bool:
-    return message.topic.startswith(_JOB_PREFIX) and message.id == f"{message.topic}@{message.key}"
+async def _recurring_jobs(site: Site, topics: list[str]) -> list[RecurringJob]:
+    groups: list[GroupStats] = []
+    with suppress(StillReading):  # Counting waits for a replay, and this list need not.
+        groups += (await site.stats()).value.groups or ()
+    return (await site.readings.get("jobs", lambda: read_jobs(site.admin, topics, groups))).value
 
 
 async def _page(site: Site, topic: str, after: str | None) -> Reading[PendingList]:
@@ -132,7 +140,7 @@ async def _message_as_shown(site: Site, query: Mapping[str, str]) -> tuple[Pendi
         reason = "has been replaced by another under the same key"
     elif message.due_at.isoformat() != query.get("due"):
         reason = "has been moved since the page showed it"
-    elif _is_tick(message):
+    elif is_tick(message):
         reason = "is a tick of a recurring job, which keeps to its schedule"
     else:
         return message, key

@@ -5,6 +5,8 @@ from urllib.parse import urljoin
 
 import httpx
 
+from tests.support import eventually
+
 
 class Page(HTMLParser):
     """A response's text, and its links and forms by what they say."""
@@ -28,12 +30,12 @@ class Page(HTMLParser):
         elif tag == "input":
             self._fields[attributes["name"]] = attributes.get("value", "")
         elif tag in ("a", "button"):
-            self._label = len(self._words)
+            self._label, self._submits = len(self._words), attributes.get("type") != "button"
 
     def handle_endtag(self, tag):
         if tag == "a":
             self.links.append(("".join(self._words[self._label :]).strip(), self.urls[-1]))
-        elif tag == "button":
+        elif tag == "button" and self._submits:
             self.forms.append(("".join(self._words[self._label :]).strip(), self.urls[-1], self._fields))
 
     def handle_data(self, data):
@@ -58,3 +60,12 @@ class Visitor(httpx.AsyncClient):
 
     async def open(self, url="", **query):
         return Page(self, await self.get(url, params=query or None))
+
+    async def open_when_read(self, url="", **query):
+        """A slow reading gives a page that fills in by itself."""
+
+        async def is_read():
+            page = await self.open(url, **query)
+            return page.status != 503 and page
+
+        return await eventually(is_read)

@@ -40,7 +40,7 @@ def test_it_serves_until_a_signal(listen, tmp_path):
             with httpx.Client(trust_env=False, timeout=60) as http:
                 assert http.get(url).status_code == 401
                 page = http.get(url, auth=("", "sesame"), headers={"host": "mq.example"})
-            assert (page.status_code, "There is no file" in page.text) == (503, True)
+            assert "Nothing to show yet" in page.text and "There is no file" in page.text
         finally:
             process.send_signal(signal.SIGTERM)
         assert (process.stderr.read(), process.wait()) == ("", 0)
@@ -49,11 +49,17 @@ def test_it_serves_until_a_signal(listen, tmp_path):
 
 @pytest.mark.parametrize("listen", ["0.0.0.0:8080", "[::]:8080", "192.0.2.1:8080", "mq.example:8080"])
 def test_another_address_needs_a_password(listen, monkeypatch):
-    monkeypatch.setenv("MQDELAY_WEB_PASSWORD", "")
+    monkeypatch.delenv("MQDELAY_WEB_PASSWORD", raising=False)
     monkeypatch.delattr(socket, "create_server")  # Whatever happens, nothing is opened.
     error = error_of("--listen", listen)
     assert isinstance(error, InvalidArgument)
     assert "MQDELAY_WEB_PASSWORD" in str(error)
+
+
+def test_an_empty_password_is_refused_on_loopback_too(monkeypatch):
+    monkeypatch.setenv("MQDELAY_WEB_PASSWORD", "")
+    monkeypatch.delattr(socket, "create_server")
+    assert "MQDELAY_WEB_PASSWORD is empty" in str(error_of())
 
 
 def test_a_bad_password_file_or_a_port_in_use_is_named(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from string import ascii_lowercase
 
 import pytest
 
@@ -21,6 +22,12 @@ in_memory = pytest.mark.targets("memory")
 
 def odd_or_even(message):
     raise Reject("odd" if message.body % 2 else "even")
+
+
+def name_the_order(message):
+    if message.body % 2:
+        raise LookupError(f"order {message.body} not found")
+    raise ValueError(f"order {message.body} is paid")
 
 
 async def bodies(mq):
@@ -70,16 +77,24 @@ async def test_one_letter_among_those_with_its_id(mq, visit):
     assert "has gone" in (await visit(str(page.response.url))).text
 
 
-@in_memory
-async def test_a_letter_whose_key_was_cancelled_is_not_replayed(mq, visit):
+@on_each_kind
+async def test_a_letter_whose_key_was_cancelled_is_marked_and_left(mq, visit, caplog):
+    caplog.set_level("INFO", "mqdelay.web")
     async with Recorder(act=odd_or_even).worker.running(mq):
         await mq.publish_many(Outgoing("order", n, key=f"order-{n}") for n in (1, 3))
         await wait_for_dead(mq, 2)
     await mq.cancel("order", key="order-3")
     found = await visit("dead", search="ORDER-3")
     assert "order-1" not in found.text
-    assert "Deleted 1 whose key has been cancelled" in (await found.press("Replay")).text
-    assert await bodies(mq) == [1]
+    assert "Key cancelled or published again" in found.text
+    assert "Replay" not in [label for label, _, _ in found.forms]
+    assert "stays until you drop it" in (await found.follow("order-3")).text
+
+    listed = await visit("dead")
+    await mq.publish("order", 1, key="order-1", delay="1h")
+    assert "Left 2 whose key has been cancelled" in (await listed.press("Replay 1 of 2")).text
+    assert "replayed 0 dead letters of group 'a' on 'order', and left 2 whose key" in caplog.text
+    assert await bodies(mq) == [1, 3]
 
 
 @pytest.mark.targets("rabbitmq-4.3")
@@ -95,8 +110,21 @@ async def test_letters_that_look_alike_go_one_at_a_time(site, mq, new_app):
 
 
 @in_memory
+async def test_letters_are_listed_but_not_replayed_while_their_keys_cannot_be_checked(mq, visit, monkeypatch):
+    async def fail(keys, delivery):
+        raise Unavailable("the key store is down")
+
+    async with Recorder(act=odd_or_even).worker.running(mq):
+        await mq.publish("order", 1, key=1)
+        await wait_for_dead(mq, 1)
+    monkeypatch.setattr(type(session_of(mq).use().keys), "is_current", fail)
+    assert "and then stopped. the key store is down" in (await (await visit("dead")).press("Replay")).text
+    assert await bodies(mq) == [1]
+
+
+@in_memory
 async def test_long_lists_come_in_pages(mq, visit):
-    await kill(mq, range(30))
+    await kill(mq, [*ascii_lowercase, *"αβγδ"])
     assert (await (await visit("dead")).follow("Next")).text.count("1 dead letter of") == 5
     ids = await kill(mq, [100] * 30)
     first = await (await visit("dead")).follow("See all 30")
@@ -105,12 +133,13 @@ async def test_long_lists_come_in_pages(mq, visit):
 
 @on_each_kind
 async def test_letters_with_different_errors_go_together(mq, new_app):
-    await kill(mq, [1, 10, 11, 2, 3])
+    await kill(mq, [1, 10, 11, 2, 3], act=name_the_order)
     visitor = Visitor(new_app(allow_changes=True))
-    found = await visitor.open("dead", search="no 1")
-    await kill(mq, [12])  # The page did not show it.
+    found = await visitor.open("dead", search="order 1")
+    await kill(mq, [12], act=name_the_order)  # The page did not show it.
     question = await found.follow("Drop all 3…")
-    assert "And 2 other errors" in question.text
+    assert "2 LookupError: order … not found 1 ValueError: order 10 is paid" in question.text
+    assert "Every kind of error, among those that match the search order 1" in question.text
     await finished(visitor.open, await question.press("Drop 3 dead letters"), "Dropped 3")
     assert await bodies(mq) == [2, 3, 12]
     await finished(visitor.open, await (await visitor.open("dead")).press("Replay all 3"), "Replayed 3")
@@ -223,5 +252,44 @@ async def test_an_open_page_does_not_keep_taking_a_brokers_letters(site, target,
     letter = await visit(next(url for _, url in listed.links if "/letter?" in url))
     for page in (listed, letter):
         assert (
-            ('data-refresh="0"' in page.html) == ("read them again" in page.text) == (target.name != "memory")
+            ('data-refresh="0"' in page.html)
+            == ("This is not live" in page.text)
+            == (target.name != "memory")
         )
+
+
+@in_memory
+async def test_errors_with_ids_make_a_card_for_each_kind_and_no_page_is_left_empty(mq, visit):
+    await kill(mq, [0, 2, *range(1, 53, 2)], act=name_the_order)
+    page = await visit("dead")
+    assert page.text.count("dead letters of group") == 2
+    assert page.text.index("order … not found 26 dead") < page.text.index("order … is paid 2 dead")
+
+    last = await (await page.follow("See all 26")).follow("Next")
+    opened = await last.follow(next(label for label, url in last.links if "/letter?" in url))
+    assert (await opened.follow("Back to the list")).text.count("Replay") == last.text.count("Replay") == 2
+    page = await opened.press("Replay")
+    assert page.text.count("Replay") == 25 + 2  # With "Replayed 1" and "Replay all 25".
+    page = await (await page.follow("Drop all 25…")).press("Drop 25 dead letters")
+    assert "Dropped 25" in page.text and "is paid 2 dead letters" in page.text
+
+
+@pytest.mark.targets("rabbitmq-4.3", "rocketmq")
+async def test_reading_again_reads_again_and_a_brokers_letters_can_be_changed(site, mq, new_app):
+    failing = await site.record(act=name_the_order, retry=())
+    await mq.publish_many(Outgoing("order", n, key=n) for n in (1, 3))
+    await wait_for_dead(mq, 2)
+    visitor = Visitor(new_app(allow_changes=True, group=failing.worker))
+    page = await visitor.open_when_read("dead")
+    assert "order … not found 2 dead letters" in page.text
+    await mq.publish("order", 2)
+    await wait_for_dead(mq, 3)
+    await mq.cancel("order", key=3)
+    page = await visitor.open_when_read((await page.press("Read them again")).response.url)
+    assert "order 2 is paid" in page.text and "Key cancelled or published again" in page.text
+
+    question = await visitor.open_when_read(dict(page.links)["Drop all 2…"])
+    await finished(visitor.open, await question.press("Drop 2 dead letters"), "Dropped 2")
+    page = await visitor.open_when_read("dead")
+    await finished(visitor.open, await page.press("Replay"), "Replayed 1")
+    assert (await failing.wait_for(4))[3] == 2

@@ -1,5 +1,7 @@
 """Who may see the pages, and who may change things through them."""
 
+import asyncio
+
 import pytest
 from starlette.responses import RedirectResponse
 
@@ -27,9 +29,10 @@ async def test_only_known_host_names_are_served(new_app):
     assert (await Visitor(new_app(hosts=["*"]), "http://any.example").open()).status == 200
 
 
-async def test_mistaken_options_are_refused(new_app):
-    with pytest.raises(InvalidArgument, match="no scheme"):
-        new_app(hosts=["https://shop.example"])
+async def test_mistaken_options_are_refused(new_app, caplog):
+    app = new_app(hosts=["", " shop.example", "https://other.example"])  # As Django allows.
+    statuses = [(await Visitor(app, f"http://{name}.example").open()).status for name in ("shop", "other")]
+    assert (statuses, caplog.text.count("no scheme")) == ([200, 400], 1)
     with pytest.raises(InvalidArgument, match="empty"):
         new_app(password="")
 
@@ -71,7 +74,7 @@ async def test_another_site_cannot_forge_a_change(mq, visit):
         {"token": ""},
         {"token": "guess"},
         {"headers": {"cookie": ""}},
-        {"headers": {"cookie": "mqdelay_token="}, "token": ""},
+        {"headers": {"cookie": "mqdelay_token_="}, "token": ""},
         {"headers": {"origin": "http://evil.example"}},
         {"headers": {"origin": "http://127.0.0.1:9"}},
         {"headers": {"origin": "null"}},
@@ -105,7 +108,7 @@ async def test_it_is_read_only_by_default(mq, new_app, visit):
         assert "--allow-changes" in page.text
         assert 'method="post"' not in page.html
     for url, fields in changes:
-        refused = await visitor.post(url, data=fields | {"token": visitor.cookies["mqdelay_token"]})
+        refused = await visitor.post(url, data=fields | {"token": next(iter(visitor.cookies.values()))})
         assert (refused.status_code, "read-only" in refused.text) == (403, True)
     assert await mq.get("order", key=7) == waiting
     assert len(await dead_letters(mq)) == 1
@@ -115,3 +118,27 @@ async def test_it_is_read_only_by_default(mq, new_app, visit):
 async def test_authorize_may_be_a_plain_function(new_app):
     visitor = Visitor(new_app(authorize=lambda request: "pass" in request.query_params))
     assert [(await visitor.open(path)).status for path in ("waiting", "waiting?pass")] == [403, 200]
+
+
+async def test_guesses_are_limited_and_shut_out_nobody_who_is_in(new_app, monkeypatch):
+    app = new_app(password="sesame")
+    operator, guesser = Visitor(app, auth=("", "sesame")), Visitor(app)
+    await operator.open()
+    statuses = [(await guesser.get("", auth=("", str(n)))).status_code for n in range(11)]
+    assert statuses == [401] * 10 + [429]
+    assert (await guesser.get("", auth=("", "sesame"))).status_code == 429
+    assert (await operator.open()).status == 200
+    monkeypatch.setattr("mqdelay.web._passwords._WINDOW_SECONDS", 0)
+    assert (await guesser.get("", auth=("", "sesame"))).status_code == 200
+
+
+async def test_tabs_that_open_together_can_both_make_changes(mq, new_app):
+    await kill(mq, [1, 2])
+    browser = Visitor(new_app(allow_changes=True))
+    for tab in await asyncio.gather(browser.open("dead"), browser.open("dead")):
+        assert (await tab.press("Replay")).status == 200
+
+
+async def test_a_proxy_that_rewrites_host_is_named(mq, visit):
+    refused = await (await visit()).press("Run the checks", {"origin": "http://shop.example"})
+    assert (refused.status, "proxy rewrites Host" in refused.text) == (403, True)

@@ -50,6 +50,8 @@ async def test_a_plain_dispatcher(mq, new_app):
         await app(scope | {"path": scope["path"].removeprefix("/ops/mq")}, receive, send)
 
     await check_every_link_and_form(mq, strip_the_prefix)
+    page = await Visitor(strip_the_prefix, BASE).open("waiting/?key=7")
+    assert page.response.url == f"{BASE}waiting?key=7"
 
 
 DJANGO = """
@@ -58,7 +60,7 @@ from django.conf import settings
 from django.core.management import call_command
 
 settings.configure(
-    SECRET_KEY="test", ALLOWED_HOSTS=["shop.example"], ROOT_URLCONF="__main__",
+    SECRET_KEY="test", ALLOWED_HOSTS=["shop.example", ""], ROOT_URLCONF="__main__",
     INSTALLED_APPS=["django.contrib.auth", "django.contrib.contenttypes", "django.contrib.sessions"],
     DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": "django.db"}},
 )
@@ -66,6 +68,7 @@ django.setup()
 call_command("migrate", verbosity=0)
 
 from django.contrib.auth.models import User
+from django.db.backends.signals import connection_created
 from django.http import HttpResponse
 from django.test import Client as Browser
 from django.urls import path
@@ -85,7 +88,11 @@ async def main(sessions):
         answers = [await visitor.get(path) for path in ("", "mq", "mq/waiting", "mq/static/style.css")]
         print(*[answer.raise_for_status().url.path for answer in answers])
 
-asyncio.run(main([{}, session_of("customer"), session_of("staff")]))
+sessions = [{}, session_of("customer"), session_of("staff")]
+opened = []
+connection_created.connect(lambda connection, **_: opened.append(connection), weak=False)
+asyncio.run(main(sessions))
+print("kept open:", sum(each.connection is not None for each in opened), "of", "some" if opened else "none")
 """
 
 
@@ -97,4 +104,4 @@ def test_django_as_the_manual_mounts_it(tmp_path):
         [sys.executable, "-c", DJANGO], cwd=tmp_path, env=environment, capture_output=True, text=True
     )
     refused, let_in = "/" + " /admin/login/" * 3, "/ /mq/ /mq/waiting /mq/static/style.css"
-    assert result.stdout.splitlines() == [refused, refused, let_in], result.stderr
+    assert result.stdout.splitlines() == [refused, refused, let_in, "kept open: 0 of some"], result.stderr

@@ -1,15 +1,16 @@
 """The overview, and the pages of waiting messages."""
 
 import asyncio
+import calendar
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from harness.proxy import Proxy
-from mqdelay import Outgoing, Retry, Topic, Worker
+from mqdelay import Limit, Outgoing, Retry, Topic, Worker
 from mqdelay.admin import Admin
 from tests.operations.helpers import kill
-from tests.support import declare, eventually
+from tests.support import Recorder, declare, eventually
 from tests.web.helpers import Visitor
 
 on_each_kind = pytest.mark.targets("memory", "sqlite", "postgres", "redis", "rabbitmq-4.3")
@@ -157,6 +158,8 @@ async def test_a_broker_explains_what_it_cannot_do(site, mq, visit, new_app):
     assert "cannot show a message while it waits" in page.text
     sooner = await page.press("Move", at=f"{datetime.now(UTC) + timedelta(days=1):%Y-%m-%dT%H:%M}")
     assert (sooner.status, "cannot bring it forward" in sooner.text) == (409, True)
+    assert "is due at <time" in sooner.html
+    assert "Next for a worker, counting those that were cancelled" in (await visit()).text
 
     without_api = Visitor(new_app(site.url))
     assert "Ready unknown" in (await without_api.open()).text
@@ -180,6 +183,11 @@ async def test_rocketmq_shows_unknown_as_unknown(site, mq, new_app):
     without_keys = Visitor(new_app(site.url.partition("&keys=")[0]))
     assert "?keys=" in (await without_keys.open("waiting")).text
     assert (await without_keys.open()).status == 200
+
+    page = await Visitor(new_app(allow_changes=True)).open_when_read("message", topic="order", key=7)
+    moved = await page.press("Postpone", unit=3600)
+    assert "Due in 11 hours" in moved.text
+    assert "is cancelled" in (await moved.press("Yes, cancel it")).text
 
 
 @pytest.mark.targets("sqlite")
@@ -262,3 +270,112 @@ async def test_a_server_that_is_down_gives_a_banner_and_no_password(site, mq, ne
             return "Waiting 1" in (await visitor.open()).text
 
         await eventually(recovered)
+
+
+@pytest.mark.targets("postgres", "rabbitmq-4.3")
+async def test_a_page_lives_through_a_restart_of_its_server(server, mq, new_app):
+    await kill(mq, [1])
+    await mq.publish("order", 1, delay="1h", key=7)
+    visitor = Visitor(new_app(allow_changes=True, timeout="2s"))
+    page = await visitor.open_when_read("message", topic="order", key=7)
+    await asyncio.to_thread(server.kill)
+    try:
+        failed = await page.press("Postpone", amount=2, unit=3600)
+    finally:
+        await asyncio.to_thread(server.start_again)
+    assert "Cannot get an answer" in failed.text
+
+    async def goes_through():
+        return (await failed.press("Try again")).status != 503
+
+    await eventually(goes_through)
+    assert "Due in 3 hours" in (await visitor.open_when_read("message", topic="order", key=7)).text
+    assert "Reject: no 1" in (await visitor.open_when_read("dead")).text
+    assert "Topics and groups" in (await visitor.open_when_read()).text
+
+
+def job(schedule):
+    worker = Worker("a")
+    worker.every(schedule, name="report")(lambda message: None)
+    return worker
+
+
+@pytest.mark.targets("sqlite", "rabbitmq-4.3")
+async def test_the_next_tick_is_the_new_schedules_however_far_off(mq, visit):
+    year = datetime.now(UTC).year
+    leap = next(y for y in range(year + (datetime.now(UTC).month > 2), year + 9) if calendar.isleap(y))
+    for schedule in (f"0 0 1 {(datetime.now(UTC).month + 1) % 12 + 1} *", "0 0 29 2 *"):
+        async with job(schedule).running(mq):
+            pass
+    assert len(await Admin(mq).waiting("every.a.report")) == 1
+    listed = await visit("waiting")
+    assert listed.text.count(f"{leap}-02-29 00:00:00 UTC") == 2
+    assert f"{leap}-02-29 00:00:00 UTC" in (await listed.follow("a.report")).text
+
+
+@pytest.mark.targets("sqlite", "rabbitmq-4.3")
+async def test_a_job_with_no_worker_is_overdue(mq, visit):
+    async with job("1s").running(mq):
+        pass
+
+    async def is_overdue():
+        return "a.report Overdue" in (await visit("waiting")).text
+
+    await eventually(is_overdue)
+
+
+@on_rabbitmq
+async def test_a_crowded_topic_hides_no_other(mq, visit, monkeypatch):
+    monkeypatch.setattr("mqdelay.web._overview._MOST_KEYED", 3)
+    await mq.publish_many(Outgoing("order", n, delay="5m", key=n) for n in range(5))
+    await mq.publish("other", 1, delay="5h", key=1)
+    text = (await visit()).text
+    assert "order unknown 3+ with a key" in text and "other unknown 1 with a key" in text
+
+
+@pytest.mark.targets("sqlite")
+async def test_a_workers_page_counts_its_topics_and_names_its_limits(site, mq, new_app):
+    worker = Recorder(limit=Limit(rate="20/s", at_once=3)).worker
+    await declare(mq)
+    await mq.publish_many(Outgoing(topic, 1, delay="1h") for topic in ("order", "other", "other"))
+    text = (await Visitor(new_app(group=worker)).open()).text
+    assert "Waiting 1 Not yet due" in text and "Limited 20/s, 3 at once" in text
+    assert f"Namespace {site.url.partition('namespace=')[2].partition('&')[0]}" in text
+
+
+@in_memory
+async def test_a_backlog_that_does_not_shrink_is_marked(site, mq, new_app, monkeypatch):
+    monkeypatch.setattr("mqdelay.web._backlogs._STANDING_AFTER", timedelta(microseconds=1))
+    await site.record(act=lambda message: asyncio.Event().wait(), concurrency=1)
+    await mq.publish_many(Outgoing("order", n) for n in range(50))
+    visitor = Visitor(app := new_app())
+    await asyncio.sleep(0.1)
+    assert "has not shrunk" not in (await visitor.open()).text
+    app._site.readings.forget()
+    assert "has not shrunk" in (await visitor.open()).text
+
+
+@pytest.mark.targets("postgres", "rabbitmq-4.3", "rocketmq")
+async def test_pause_and_resume(mq, new_app, caplog):
+    caplog.set_level("INFO", "mqdelay.web")
+    await declare(mq)
+    visitor = Visitor(new_app(allow_changes=True, group="a", topic="order"))
+    await (await (await visitor.open_when_read()).follow("Pause…")).press("Pause", duration="10m")
+    [pause] = await Admin(mq).pauses("a")
+    assert (pause.topic, bool(pause.until)) == ("order", True)
+    page = await visitor.open_when_read()
+    assert "Group a on order is paused until" in page.text
+    assert "is paused" not in (await page.press("Resume")).text
+    assert await Admin(mq).pauses("a") == []
+    assert "made a pause" in caplog.text and "ended a pause" in caplog.text
+
+
+@in_memory
+async def test_a_change_leads_back_to_the_same_page_unless_it_is_empty(mq, visit):
+    await mq.publish_many(Outgoing("order", n, delay=f"{n}m", key=f"k{n}") for n in range(1, 53))
+    page = await (await visit("waiting", topic="order")).follow("Later")
+    moved = await (await page.follow("k52")).press("Postpone", unit=60)
+    page = await moved.press("Yes, cancel it")
+    assert [label for label, _ in page.links if label.startswith("k")] == ["k51"]
+    page = await (await page.follow("k51")).press("Yes, cancel it")
+    assert "k1" in dict(page.links) and page.response.url.params["topic"] == "order"
