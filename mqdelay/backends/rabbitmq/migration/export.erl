@@ -5,13 +5,14 @@ Fail = fun(Format, Values) -> exit(iolist_to_binary(io_lib:format(Format, Values
 Nodes = rabbit_nodes:all(),
 Ask = fun(Node, Fun) ->
     case rpc:call(Node, erlang, apply, [Fun, []], infinity) of
-        {badrpc, Why} -> Fail("~s failed: ~0P. Every node must be running, with the plugin", [Node, Why, 12]);
+        {badrpc, Why} -> Fail("~s failed: ~0P. Every node must be running, with the plugin", [Node, Why, 8]);
         Answer -> Answer
     end
 end,
 Everywhere = fun(Fun) -> [Ask(Node, Fun) || Node <- Nodes] end,
-Table = fun() -> rabbit_delayed_message:table_name() end,
-Index = fun() -> rabbit_delayed_message:index_table_name() end,
+%% Older releases of the plugin have no function that names the tables.
+Table = fun() -> list_to_atom("rabbit_delayed_message" ++ atom_to_list(node())) end,
+Index = fun() -> list_to_atom(atom_to_list(Table()) ++ "_index") end,
 Select = fun(Key, Guards, Result) ->
     mnesia:dirty_select(Table(), [{{delay_entry, Key, '_', '_'}, Guards, [Result]}])
 end,
