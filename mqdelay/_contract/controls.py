@@ -20,6 +20,10 @@ class Pause(NamedTuple):
 
 
 class Watch(Protocol):
+    @property
+    def failing(self) -> bool:
+        """Whether it cannot read the pauses just now."""
+
     async def close(self) -> None:
         """Never raises."""
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from mqdelay._client.session import Session
-from mqdelay._contract.controls import Lead, Pause
+from mqdelay._contract.controls import Lead, Pause, Watch
 from mqdelay._model.envelope import Inbox
 from mqdelay._model.errors import MqdelayError, Unavailable, Unsupported
 from mqdelay._runtime.supervision import BackgroundLoop, Outage
@@ -22,17 +22,28 @@ _SAME_THROTTLE_SECONDS = 1.0
 
 
 class Brakes:
-    """Calls `changed` whenever `released` may have changed. `spacing` is the time between limited starts."""
+    """Calls `changed` whenever `released` may have changed. `spacing` is the time between limited starts.
+
+    It leads only while `has_slots` says that this process can still start attempts.
+    """
 
     def __init__(
-        self, handler: Handler, session: Session, timers: Timers, spacing: float, changed: Callable[[], None]
+        self,
+        handler: Handler,
+        session: Session,
+        timers: Timers,
+        spacing: float,
+        changed: Callable[[], None],
+        has_slots: Callable[[], bool],
     ) -> None:
         self.paused = False
         """Whether a pause or a throttle is in force."""
+        self.watch: Watch | None = None
         self._handler = handler
         self._session = session
         self._timers = timers
         self._changed = changed
+        self._has_slots = has_slots
         self._pause_ends = self._throttle_ends = self._own_throttle_ends = self._sent_ends = -math.inf
         self._timer: Timer | None = None
         self._lead: Lead | None = None
@@ -59,7 +70,8 @@ class Brakes:
 
     @property
     def healthy(self) -> bool:
-        return not self._leading.failing
+        would_miss_a_resume = self.paused and self.watch is not None and self.watch.failing
+        return not (self._leading.failing or would_miss_a_resume)
 
     async def start(self) -> None:
         if self._handler.limits:
@@ -125,12 +137,12 @@ class Brakes:
 
     async def _keep_lead(self) -> None:
         await asyncio.sleep(_CHECK_LEAD_SECONDS if self._lead else _STAND_BY_SECONDS)
-        if self._lead and not self._lead.held:
+        if self._lead and not (self._lead.held and self._has_slots()):
             _log.warning("%s has lost its lead, and stands by", self._handler, extra=self._handler.log_fields)
             lost, self._lead, self._is_leading = self._lead, None, False
             self._changed()
             await lost.release()
-        if not self._lead:
+        if not self._lead and self._has_slots():
             await self._try_lead()
 
     async def _try_lead(self) -> None:

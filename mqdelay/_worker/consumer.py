@@ -18,6 +18,7 @@ from mqdelay._model.errors import MqdelayError
 from mqdelay._model.hooks import Hook
 from mqdelay._runtime.read_ahead import LONGEST_WAIT_SECONDS, ReadAhead
 from mqdelay._runtime.supervision import Outage
+from mqdelay._runtime.tasks import cancel_and_wait, start_task
 from mqdelay._worker.attempts import Attempts, NoTurn
 from mqdelay._worker.brakes import Brakes
 from mqdelay._worker.calls import ThreadCalls
@@ -67,6 +68,7 @@ class Consumer:
         self._running: dict[Job, asyncio.Task[None]] = {}
         self._subscribed_ms = session.clock.now_ms()
         self.stopping = False
+        self._hurried = self._loop.create_future()
         self._wait_check: asyncio.TimerHandle | None = None
         timers = session.virtual_timers or self._loop
         self._limiter = None
@@ -82,7 +84,7 @@ class Consumer:
                 resize=self._resize,
             )
         spacing = self._limiter.spacing if self._limiter else 0
-        self.brakes = Brakes(handler, session, timers, spacing, self._obey_brakes)
+        self.brakes = Brakes(handler, session, timers, spacing, self._obey_brakes, lambda: self._slots() > 0)
 
     @property
     def healthy(self) -> bool:
@@ -121,9 +123,14 @@ class Consumer:
             for job in self.adopt(self._quarantine.withdraw(self)):
                 self.put_back(job)
             self._put_back_waiting()
-            await self._wait_for_tasks(grace_ends)
+            finishing = start_task(self._wait_for_tasks(grace_ends), self._task_name)
+            await asyncio.wait([finishing, self._hurried], return_when=asyncio.FIRST_COMPLETED)
+            await cancel_and_wait(finishing)
         finally:
             await self._close(min(grace_ends, self._loop.time()), timeout)
+
+    def end_grace(self) -> None:
+        self._hurried.cancel()
 
     def adopt(self, jobs: list[Job]) -> list[Job]:
         lost: defaultdict[Hashable, list[Job]] = defaultdict(list)

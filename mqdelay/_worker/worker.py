@@ -20,6 +20,7 @@ from mqdelay._model.periodic import job_topic
 from mqdelay._model.topic import Topic, as_topic
 from mqdelay._runtime.lanes import for_each
 from mqdelay._runtime.supervision import any_crashed
+from mqdelay._runtime.tasks import see_through
 from mqdelay._worker.consumer import Consumer
 from mqdelay._worker.exits import containing_exits
 from mqdelay._worker.functions import check_function, is_async
@@ -233,7 +234,8 @@ class Worker:
         `client` says which server to use, and is what handlers get as `message.client`.
 
         On exit, handlers get `grace` to finish. The rest is given back, at no cost in attempts. Keep `grace`
-        shorter than the time that your platform allows between SIGTERM and SIGKILL.
+        shorter than the time that your platform allows between SIGTERM and SIGKILL. A cancellation that comes
+        during the exit, as that of an anyio cancel scope does, ends the grace at once.
         """
         if not isinstance(client, Client):
             raise InvalidArgument(f"a worker runs on a Client, not on a {type(client).__name__}")
@@ -267,6 +269,8 @@ class Worker:
                 with suppress(Unsupported):  # Then nobody can pause it either.
                     watch = await session.backend.controls.watch(self.group, partial(_obey, consumers))
                     watching_pauses.push_async_callback(watch.close)
+                    for consumer in consumers:
+                        consumer.brakes.watch = watch
                 await for_each(consumers, Consumer.subscribe)
                 for ticker in tickers.values():
                     stack.push_async_callback(ticker.stop)
@@ -278,7 +282,8 @@ class Worker:
             finally:
                 try:
                     drains = (consumer.drain(grace_seconds) for consumer in consumers)
-                    await asyncio.gather(watching_pauses.aclose(), *drains)
+                    stopping = asyncio.gather(watching_pauses.aclose(), *drains)
+                    await see_through(stopping, partial(_end_grace, consumers))
                 finally:
                     self._consumers = [other for other in self._consumers if other not in consumers]
 
@@ -287,6 +292,11 @@ def _obey(consumers: Sequence[Consumer], pauses: Sequence[Pause]) -> None:
     for consumer in consumers:
         if not consumer.stopping:
             consumer.brakes.obey(pauses)
+
+
+def _end_grace(consumers: Sequence[Consumer]) -> None:
+    for consumer in consumers:
+        consumer.end_grace()
 
 
 def waiting_for_a_turn(worker: Worker) -> int:

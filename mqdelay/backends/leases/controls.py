@@ -61,6 +61,10 @@ class _Watch:
         self._watches = watches
         watches.add(self)
 
+    @property
+    def failing(self) -> bool:
+        return self.loop.failing
+
     async def close(self) -> None:
         self._watches.discard(self)
         await self.loop.stop()

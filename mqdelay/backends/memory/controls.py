@@ -10,6 +10,8 @@ from mqdelay.backends.memory.store import Store
 class _Handle:
     """A `Watch` or a `Lead`."""
 
+    failing = False
+
     def __init__(self, end: Callable[[], object]) -> None:
         self.held = True
         self._end = end

@@ -50,6 +50,10 @@ class PauseWatch:
         self._refused = Outage("This worker cannot be paused, or be throttled by another")
         self._loop = BackgroundLoop("pauses", self._wait_and_look, outage=WATCH_OUTAGE)
 
+    @property
+    def failing(self) -> bool:
+        return self._loop.failing or self._refused.ongoing
+
     async def start(self) -> None:
         try:
             await self._connector.retry(self._look)
