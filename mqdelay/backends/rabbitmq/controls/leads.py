@@ -12,13 +12,14 @@ from mqdelay._model.errors import Unavailable
 from mqdelay._runtime.holding import Hold, Moment
 from mqdelay.backends.rabbitmq.topology.controls import lead_queue
 from mqdelay.backends.rabbitmq.topology.resources import Topology
-from mqdelay.backends.rabbitmq.transport.connection import NOT_FOUND, BrokerRefusal, Channel
+from mqdelay.backends.rabbitmq.transport.connection import NOT_FOUND, BrokerRefusal, Channel, NoAnswer
 from mqdelay.backends.rabbitmq.transport.connector import Connector
 
 LEAD_SECONDS = 3.0
 """How long a leader goes on after its last renewal."""
 HEARTBEAT_SECONDS = 3
 """The broker gives up on a silent leader after two or three of these."""
+_CLOSE_SECONDS = 1.0
 
 
 class Leads:
@@ -38,6 +39,8 @@ class Leads:
                 return await self._take(inbox, resources.name)
         except (Unavailable, BrokerRefusal) as error:
             self._free_since[inbox] = None
+            if isinstance(error, NoAnswer):
+                self._hang_up()
             if isinstance(error, BrokerRefusal) and error.code == NOT_FOUND:
                 self._connector.forget_declarations()
                 return None
@@ -66,7 +69,9 @@ class Leads:
             # Of two that try at once, at least one sees the other.
             if (await channel.count_once(queue)).consumers != 1:
                 return None
-            hold = Hold(asked, LEAD_SECONDS, partial(self._renew, channel, queue), partial(_close, channel))
+            hold = Hold(
+                asked, LEAD_SECONDS, partial(self._renew, channel, queue), partial(self._let_go, channel)
+            )
         finally:
             if not hold:
                 channel.close()
@@ -80,7 +85,10 @@ class Leads:
         """Only a majority of the queue's replicas can answer a get, so a node that is cut off cannot."""
         getting = await self._connector.channel()
         try:
-            await getting.touch(queue, LEAD_SECONDS)
+            await getting.touch(queue, LEAD_SECONDS * 0.7)  # What is left of the lead.
+        except NoAnswer:
+            self._hang_up()
+            return False
         except BrokerRefusal:
             return False
         finally:
@@ -89,7 +97,13 @@ class Leads:
             raise Unavailable(f"the queue {queue!r} does not show this process as its one consumer")
         return True
 
+    async def _let_go(self, channel: Channel) -> None:
+        channel.close()
+        await channel.wait_closed(_CLOSE_SECONDS)
+        if not channel.closed.done():
+            self._hang_up()
 
-async def _close(channel: Channel) -> None:
-    channel.close()
-    await channel.wait_closed()
+    def _hang_up(self) -> None:
+        """A node that was cut off keeps a channel, and its consumer, for a minute."""
+        if self._connector.connection:
+            self._connector.connection.abort("the broker does not answer")
