@@ -255,7 +255,7 @@ async def test_a_change_in_an_outage_keeps_its_value_and_the_banner_in_view(page
         await page.get_by_label("Postpone by").fill("45")
         proxy.refuse()
         await page.get_by_role("button", name="Postpone").click()
-        await expect(page.get_by_text("safe to try again")).to_be_in_viewport()
+        await expect(page.get_by_text("look before you try again")).to_be_in_viewport()
         await page.mouse.wheel(0, 2000)
         await expect(page.get_by_text("recovers by itself")).to_be_in_viewport()
         proxy.heal()
