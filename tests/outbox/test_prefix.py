@@ -9,7 +9,6 @@ from mqdelay.admin import Admin
 from mqdelay.outbox import Outbox, Relay
 from mqdelay.outbox._sources import open_source
 from mqdelay.testing import VirtualClient
-from tests.outbox.drivers import done
 from tests.outbox.test_rows import insert
 from tests.support import Recorder, eventually
 
@@ -103,8 +102,8 @@ async def test_a_cancel_that_outlasts_its_claim_is_neither_given_up_nor_taken_ov
 @pytest.mark.parametrize("unconnected_app", ["asyncpg"], indirect=True)
 @pytest.mark.xdist_group("postgres")
 async def test_an_async_outbox_writes_one_too(app):
-    async with app.transaction() as outbox:
-        await done(outbox.cancel("order", prefix="c:"))
+    async with app.transaction():
+        await app.outbox.cancel("order", prefix="c:")
     assert app.database.waiting("operation") == ["cancel-prefix"]
 
 
