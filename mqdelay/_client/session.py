@@ -97,7 +97,7 @@ class Session:
         if not self._closed:
             backend = self.use()
             self._closed = True
-            await backend.close()
+            await asyncio.shield(backend.close())  # A second call would do nothing, so this one must finish.
 
     async def publish_many(self, messages: Iterable[Outgoing[Any]]) -> list[Receipt]:
         delays_ms: list[int] = []
