@@ -88,7 +88,7 @@ def key_or_prefix(key: Key | None, prefix: str | None) -> tuple[str, bool]:
     """Check what a cancel names. Gives its text, and whether that is a prefix."""
     if prefix is None:
         if key is None:
-            raise InvalidArgument("give key= or prefix=, with a value that is not None")
+            raise InvalidArgument("give key= or prefix=: key must be text, an int or a UUID, not None")
         return to_key(key), False
     if key is not None:
         raise InvalidArgument("give key= or prefix=, not both")

@@ -76,6 +76,7 @@ def publish(
 
 
 def cancel(
+    context: typer.Context,
     topic: TopicName,
     key: Annotated[str | None, typer.Option(help="The key that it was published with.")] = None,
     prefix: Annotated[
@@ -86,7 +87,9 @@ def cancel(
     timeout: common.Timeout = "10s",
 ) -> None:
     """Withdraw the message with a key, or all whose keys start with a prefix."""
-    if (key is None) == (prefix is None):
+    if key is None and prefix is None:
+        context.fail("Missing option '--key' or '--prefix'.")
+    if key is not None and prefix is not None:
         raise InvalidArgument("give one of --key and --prefix")
     check_name("topic", topic)
     text, is_prefix = key_or_prefix(key, prefix)

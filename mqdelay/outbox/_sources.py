@@ -13,7 +13,7 @@ from mqdelay._runtime.deadlines import deadline
 from mqdelay.backends.registry import module_for
 from mqdelay.backends.sql.statements import Rows, Statement
 from mqdelay.outbox._source import Source, listed
-from mqdelay.outbox._table import FOLLOWS, KEY_ORDER, SCHEMA, MySQLTable, PostgresTable, SQLiteTable
+from mqdelay.outbox._table import FOLLOWS, KEY_ORDER, REPLACES, SCHEMA, MySQLTable, PostgresTable, SQLiteTable
 
 if TYPE_CHECKING:
     from mqdelay.backends.sql.postgres import Postgres
@@ -101,7 +101,6 @@ class _MySQLSource(Source):
     _primary_hint = "FORCE INDEX (PRIMARY)"
     _delete = f"DELETE done FROM {{table}} AS done {_primary_hint}"
     _prefix_lengths = "(SELECT DISTINCT length(message_key) AS value {}) AS lengths"
-    _last_with_prefix = "concat(this.message_key, X'FF')"
     _list_tables = "SHOW TABLES"
 
     async def watch(self, wake: Callable[[], None]) -> None:
@@ -111,6 +110,19 @@ class _MySQLSource(Source):
 
     async def upgrade_statements(self) -> list[str]:
         return []
+
+    def _covered_earlier(self) -> str:
+        # It reads a range that depends on another row only in a join. An equality on the topic, or a
+        # bare condition on the later columns, would make it read all of the index instead.
+        return f"""(
+            SELECT other.ordinal FROM {self.table.name} AS own {self._primary_hint}
+            STRAIGHT_JOIN {self.table.name} AS other {self._key_index_hint.format(self.table.key_index)}
+            WHERE own.ordinal = this.ordinal AND other.topic >= own.topic AND other.topic <= own.topic
+                AND other.message_key >= own.message_key
+                AND other.message_key < concat(own.message_key, X'FF')
+                AND other.effect + 0 IN ({REPLACES}, {FOLLOWS}) AND other.ordinal + 0 < own.ordinal
+            LIMIT 1
+        )"""
 
     async def _take(self, claimable: str, count: int, lease_ms: int) -> Rows:
         """There is no RETURNING. So it chooses first, and then locks those that no other relay has taken."""
