@@ -12,6 +12,7 @@ from mqdelay.cli import (
     doctor,
     kept,
     pause,
+    plugin,
     publish,
     relay,
     rename,
@@ -50,6 +51,7 @@ app.command()(setup.setup)
 app.command()(rename.rename)
 app.command()(unsubscribe.unsubscribe)
 app.command()(bridge.bridge)
+app.add_typer(plugin.app, name="plugin")
 app.command()(relay.relay)
 
 
