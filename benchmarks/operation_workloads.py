@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from benchmarks.import_workload import IMPORT_TABLE, plugin_import
 from benchmarks.interface_workloads import SIZES, stored
 from benchmarks.processes import ROOT, Process, RunFailed
 from benchmarks.stage import Stage
@@ -75,16 +76,16 @@ def many_topics(stage: Stage) -> dict:
     }
 
 
-def bridge(stage: Stage) -> dict:
+def bridge(stage: Stage, keyed: bool = False) -> dict:
     """A bridge starts on a backlog of messages with a delay of an hour."""
-    stage.spawn("setup", f"mqdelay setup {BRIDGE} --topic bench").finish()
+    stage.spawn("setup", f"mqdelay setup {BRIDGE}").finish()
     stage.producer, figures = stage.new_producer(), {}
     for size, factor in SIZES.items():
         numbers = stage.numbers(stage.scaled(2000 * factor))
-        stage.publish(numbers, "after", delay_ms=0)
+        stage.publish(numbers, "at", due_ms=0, keyed=keyed)
         _own(stage.producer, "until_backlog_is", count=len(numbers))
         stage.workers = [process := stage.spawn("worker", f"mqdelay bridge {BRIDGE}")]
-        process.wait_for_log("Bridging")
+        process.wait_for_log("now reads from")
         before = stage.cpu_seconds()
         _, seconds, _ = _own(stage.producer, "until_backlog_is", count=0)
         figures[f"{size}_per_s"] = len(numbers) / seconds
@@ -144,6 +145,8 @@ OPERATION_WORKLOADS = {
     "dead-letters": dead_letters,
     "many-topics": many_topics,
     "bridge": bridge,
+    "bridge-keyed": partial(bridge, keyed=True),
+    "plugin-import": plugin_import,
     "rocketmq-burst": partial(burst, count=4000),
     "rocketmq-burst-x10": partial(burst, count=40_000),
 }
@@ -169,7 +172,7 @@ OPERATION_TABLES = {
         },
     ),
     "bridge": (
-        {"bridge": ""},
+        {"bridge": "Without keys", "bridge-keyed": "With keys"},
         {
             f"{size}_{figure}": title if size == "small" else _TENFOLD
             for figure, title in (
@@ -180,6 +183,7 @@ OPERATION_TABLES = {
             for size in SIZES
         },
     ),
+    "plugin-import": IMPORT_TABLE,
     "rocketmq": (
         {"rocketmq-burst": ""},
         {

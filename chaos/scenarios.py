@@ -125,9 +125,10 @@ def rocketmq(world: World) -> None:
 def bridge(world: World) -> None:
     world.url = world.serve(RabbitMQ("4.3")).url
     proxied = world.through_proxy(world.url)
-    world.add("worker", "plain_amqp", world.url, group="a")
+    world.add("worker", "plain_amqp", world.url, group="a", through="bridge")
     world.add("publisher", "plain_amqp", world.url, rate=world.rate)
-    world.add_daemon("bridge", "--from", SOURCE, "--to", TARGET, "--url", proxied)
+    for _ in range(2):
+        world.add_daemon("bridge", "--from", SOURCE, "--to", TARGET, "--url", proxied)
 
 
 def own_exchange(through: str) -> Callable[[World], None]:
@@ -203,7 +204,7 @@ CHAOS = {
     "postgres": Scenario(one(Postgres), 700, EVERYTHING, first=SKEWS),
     "sqlite": Scenario(sqlite, 600, SIGNALS * 2 + named(faults.lock_the_database), first=SKEWS),
     "rocketmq": Scenario(rocketmq, 60, KILL + NETWORK + SIGNALS, first=SKEWS, recovery_limit=60),
-    "bridge": Scenario(bridge, 100, DAEMON),
+    "bridge": Scenario(bridge, 100, DAEMON, hold_up_limit=15),
     "service-cluster": Scenario(service(serve_cluster), 40, TWO_KILLS + named(faults.restart_in_turn)),
     **{
         f"service-{name}": Scenario(service(partial(serve_one, server)), 40, TWO_KILLS + CUT * 3)

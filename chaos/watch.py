@@ -15,8 +15,8 @@ PAUSE_SECONDS = 2
 
 
 def _should_flow(queue: str) -> bool:
-    """A rung, or the forwarder of the routable keys. The other forwarders keep messages on purpose."""
-    return ".wait." in queue or (".out." in queue and queue.endswith(".late"))
+    """A rung, a stamper, or the routable keys' forwarder. Other forwarders keep messages on purpose."""
+    return ".wait." in queue or ".stamp." in queue or (".out." in queue and queue.endswith(".late"))
 
 
 @contextmanager

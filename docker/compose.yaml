@@ -1,6 +1,7 @@
 # Servers to try mqdelay on, reachable from this machine only.
 #
 #   docker compose -f docker/compose.yaml up --wait            amqp://guest:guest@127.0.0.1/
+#   docker compose -f docker/compose.yaml up --wait bridge     the same, with a bridge from `delayed` to amq.topic
 #   docker compose -f docker/compose.yaml up --wait redis      redis://127.0.0.1
 #   docker compose -f docker/compose.yaml up --wait postgres   postgresql://postgres:postgres@127.0.0.1/postgres
 #   docker compose -f docker/compose.yaml up --wait rocketmq   rocketmq://127.0.0.1 (see docs/reference/rocketmq.md)
@@ -21,6 +22,25 @@ services:
       test: [CMD, bash, -c, ": < /dev/tcp/127.0.0.1/5672"]
       interval: 2s
       retries: 60
+
+  bridge:
+    profiles: [bridge]
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
+    command: bridge --from delayed --to amq.topic --listen 0.0.0.0:9100 --log-format json
+    environment:
+      MQDELAY_URL: amqp://guest:guest@rabbitmq/
+    depends_on:
+      rabbitmq:
+        condition: service_healthy
+    restart: unless-stopped
+    ports:
+      - 127.0.0.1:9100:9100
+    healthcheck:
+      test: [CMD, python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:9100/health')"]
+      interval: 5s
+      retries: 24
 
   redis:
     profiles: [redis]

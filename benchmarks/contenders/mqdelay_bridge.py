@@ -16,8 +16,9 @@ class DelayHeader:
     def __init__(self, publish, channel):
         self._publish, self._channel = publish, channel
 
-    def __call__(self, payload, _due_ms):
-        return self._publish(SOURCE, TOPIC, payload, {"x-delay": DELAY_MS})
+    def __call__(self, payload, _due_ms, key=None):
+        keyed = {"x-delay-key": key} if key else {}
+        return self._publish(SOURCE, TOPIC, payload, {"x-delay": DELAY_MS, **keyed})
 
     async def until_backlog_is(self, count):
         while True:

@@ -62,6 +62,18 @@ class KeptStats:
 
 
 @dataclass(frozen=True, slots=True)
+class BridgeStats:
+    """RabbitMQ: a queue that `mqdelay bridge` reads. None means that it could not be counted."""
+
+    exchange: str
+    side: Literal["from", "to"]
+    """Side "from" counts what is published and not yet delayed. "to" counts what is due and not delivered."""
+    backlog: int | None
+    readers: int | None
+    """The bridges that are reading it. Only one at a time reads a "from" queue."""
+
+
+@dataclass(frozen=True, slots=True)
 class KeptTally:
     """What releasing or discarding did. Routable messages that were only held up arrive, uncounted."""
 
@@ -108,6 +120,9 @@ class Stats:
 
     The figure can be ten seconds old, and a busy rung has a few for a moment.
     """
+    bridge_backlog: int | None = 0
+    """RabbitMQ: waiting for a bridge to read or to deliver them. They are not in `waiting`."""
+    bridges: Sequence[BridgeStats] | None = ()
     pauses: Sequence[GroupPause] | None = ()
     """Those in force for the groups and topics that were asked about."""
 

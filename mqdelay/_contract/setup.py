@@ -1,11 +1,10 @@
 """Creating beforehand what clients and workers need: the contract behind `mqdelay setup` and `bridge`."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
 
-from mqdelay._contract.admin import Finding
+from mqdelay._contract.admin import BridgeStats, Finding
 from mqdelay._model.envelope import Inbox
 from mqdelay._model.errors import Unsupported
 
@@ -29,7 +28,7 @@ class Plan:
     inboxes: Sequence[Inbox] = ()
     topics: Sequence[str] = ()
     """Those that are only published to."""
-    forwarding: Forwarding | None = None
+    forwardings: Sequence[Forwarding] = ()
     limited: Sequence[Inbox] = ()
     """Those of `inboxes` whose handlers have a limit."""
 
@@ -44,12 +43,36 @@ class Setup(Protocol):
         """Create it all, and return what the operator should know. Safe to repeat."""
 
 
+class BridgeCount(NamedTuple):
+    event: str
+    exchange: str
+    messages: int
+
+
+class Bridging(Protocol):
+    """Bridges while its `async with` block runs."""
+
+    @property
+    def healthy(self) -> bool: ...
+
+    @property
+    def backlogs(self) -> Sequence[BridgeStats]:
+        """As they were counted a few seconds ago."""
+
+    def counts(self) -> Iterable[BridgeCount]:
+        """What this process has done since it started."""
+
+    async def __aenter__(self) -> object: ...
+
+    async def __aexit__(self, *exc_info: object) -> None: ...
+
+
 @runtime_checkable
 class Bridges(Protocol):
     """A backend that can honour the `x-delay` header of other publishers' messages."""
 
-    def bridge(self, forwarding: Forwarding) -> AbstractAsyncContextManager[None]:
-        """Checks the arguments at once, and bridges while the block runs."""
+    def bridge(self, *forwardings: Forwarding) -> Bridging:
+        """Checks the arguments at once. A forwarding with no source only delivers."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,5 +92,5 @@ class DeclaringSetup:
 
 
 def refuse_forwarding(plan: Plan) -> None:
-    if plan.forwarding:
+    if plan.forwardings:
         raise Unsupported(NO_FORWARDING)

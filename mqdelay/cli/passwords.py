@@ -9,6 +9,8 @@ from typing import Any
 
 from typer.core import TyperGroup
 
+from mqdelay.cli.repeats import refuse_repeats
+
 _MAY_HOLD_PASSWORD = re.compile(r"(?is):.*(@|%40)|(password|passwd|pwd)\s*=")
 _HIDDEN = "<hidden: it may hold a password>"
 
@@ -33,6 +35,10 @@ class PasswordHidingGroup(TyperGroup):
     def make_context(self, *args: Any, **kwargs: Any) -> Any:
         with _hiding():
             return super().make_context(*args, **kwargs)
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        refuse_repeats(self, ctx, args)
+        return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: Any) -> Any:
         with _hiding():

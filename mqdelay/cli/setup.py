@@ -5,7 +5,7 @@ import typer
 
 from mqdelay._client.client import session_of
 from mqdelay._contract.admin import Finding
-from mqdelay._contract.setup import Forwarding, Plan
+from mqdelay._contract.setup import Plan
 from mqdelay._model.envelope import Inbox
 from mqdelay._model.errors import InvalidArgument
 from mqdelay._model.limits import check_name
@@ -21,12 +21,13 @@ def setup(
         list[str] | None,
         typer.Option(metavar="NAME", help="A topic that those workers do not handle. May be repeated."),
     ] = None,
-    target: Annotated[
-        str | None, typer.Option("--to", metavar="EXCHANGE", help="Where an adapter or a bridge delivers.")
+    targets: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--to", metavar="EXCHANGE", help="Where an adapter or a bridge delivers. May be repeated."
+        ),
     ] = None,
-    source: Annotated[
-        str | None, typer.Option("--from", metavar="EXCHANGE", help="With --to: where a bridge reads.")
-    ] = None,
+    sources: bridge.Sources = None,
     unroutable: bridge.Unroutable = "keep",
     only_print: Annotated[
         bool, typer.Option("--print", help="Change nothing; print it for the server's own tools.")
@@ -35,13 +36,13 @@ def setup(
     timeout: common.Timeout = "10s",
 ) -> None:
     """Create all that clients and workers need, beforehand."""
-    if target is None and (source is not None or unroutable != "keep"):
+    if not targets and (sources or unroutable != "keep"):
         raise InvalidArgument("--from and --unroutable need --to")
     workers = [common.load_worker(reference) for reference in references or []]
     inboxes = list(dict.fromkeys(Inbox(worker.group, name) for worker in workers for name in worker.topics))
     topics = [check_name("topic", name) for name in topic or []]
     limited = list(dict.fromkeys(Inbox(worker.group, name) for worker in workers for name in worker.limits))
-    plan = Plan(inboxes, topics, None if target is None else Forwarding(target, unroutable, source), limited)
+    plan = Plan(inboxes, topics, bridge.pair_up(sources, targets or [], unroutable), limited)
     session = session_of(common.server_client(url, timeout))
     if only_print:
         typer.echo(session.backend.setup.script(plan))

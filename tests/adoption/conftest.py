@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from mqdelay.backends.rabbitmq.last_hop import LastHop
 from tests.adoption.theirs import Theirs
 from tests.support import ROOT
 
@@ -12,6 +13,16 @@ from tests.support import ROOT
 @pytest.fixture
 async def theirs(site):
     return await Theirs.on(site)
+
+
+@pytest.fixture
+def broker_alone(monkeypatch):
+    """As if each client had exited by the time that its messages fell due."""
+
+    async def read_nothing(*_):
+        pass
+
+    monkeypatch.setattr(LastHop, "read", read_nothing)
 
 
 @pytest.fixture

@@ -4,11 +4,12 @@ import asyncio
 import time
 
 import pytest
+from aio_pika.exceptions import ChannelNotFoundEntity
 
 from mqdelay import ConfigurationError
 from mqdelay._contract.setup import Forwarding
 from mqdelay.backends.rabbitmq.bridge import bridge as bridge_module
-from mqdelay.backends.rabbitmq.bridge.bridge import Bridge
+from mqdelay.backends.rabbitmq.bridge.intake import Intake
 from tests.support import eventually
 from tests.targets.rabbitmq import LADDERS
 
@@ -133,7 +134,8 @@ async def test_time_spent_waiting_for_a_bridge_is_deducted_by_the_brokers_clock(
         await got.wait_for(1)
 
     assert got.times[b"late"] >= started + 4
-    assert "mqdelay.wait.4s" not in [death["queue"] for death in got[0].headers["x-death"]]
+    with pytest.raises(ChannelNotFoundEntity):  # The rung for the whole delay was never needed.
+        await theirs.depth("mqdelay.wait.4s")
 
 
 @everywhere
@@ -204,13 +206,13 @@ async def test_a_backlog_of_large_bodies_is_read_a_few_at_a_time(site, theirs, g
     for _ in range(60):
         await theirs.publish("delayed", bytes(1_000_000), delay=3_600_000)
     await theirs.wait_for_depth("mqdelay.bridge.delayed", 60)
-    held, receive = [], Bridge._receive
+    held, receive = [], Intake._receive
 
     def count_held(self, received):
         held.append(len(received.reader.unsettled))
         receive(self, received)
 
-    monkeypatch.setattr(Bridge, "_receive", count_held)
+    monkeypatch.setattr(Intake, "_receive", count_held)
     async with await bridge(site):
         await eventually(lambda: len(held) == 60)
     assert max(held) <= 24

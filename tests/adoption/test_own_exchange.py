@@ -71,7 +71,11 @@ async def test_a_missing_exchange_is_named_and_not_created(site, server):
 
 @pytest.mark.targets(*LADDERS)
 @pytest.mark.parametrize("trouble", ["unroutable", "full"])
-async def test_a_target_in_trouble_loses_nothing_and_holds_up_no_other(site, server, theirs, trouble):
+async def test_a_target_in_trouble_loses_nothing_and_holds_up_no_other(
+    site, server, theirs, trouble, request
+):
+    if trouble == "unroutable":
+        request.getfixturevalue("broker_alone")
     site.enter_context(server.quick_retries())
     await theirs.exchange()
     fine = await theirs.listen(key="other")

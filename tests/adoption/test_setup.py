@@ -87,12 +87,13 @@ async def test_everything_works_with_no_configure_rights(site, server, theirs, c
         limited = await Theirs.on(site, user())
         exchange = await limited.channel.get_exchange("events", ensure=False)
         await publish_later(exchange, aio_pika.Message(b"2"), "order", delay="40ms")
-        site.process("bridge", "--from", "delayed", "--to", "events", url=user())
+        site.process("bridge", "--from", "delayed", "--to", "events", url=user(write=f"{OURS}|^events$"))
         await theirs.wait_for_bridges()
         await theirs.publish("delayed", b"3", delay=50)
         await theirs.publish("delayed", b"4", delay=50, headers={"x-death": [1, "a"]})
         await theirs.publish("delayed", b"5", delay=50)
-        assert await got.wait_for(5) == [b"1", b"2", b"3", b"4", b"5"]
+        await theirs.publish("delayed", b"6", delay=50, headers={"x-delay-key": "k"})
+        assert await got.wait_for(6) == [b"1", b"2", b"3", b"4", b"5", b"6"]
         assert "WARNING" not in capfd.readouterr().err
 
     if how == "imported":  # Declaring it all changes nothing, so the file had it right.

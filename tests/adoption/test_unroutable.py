@@ -1,4 +1,4 @@
-"""The one rule for a user's exchange, for every way of publishing to it."""
+"""What the broker does with unroutable messages when no process of ours makes the last hop."""
 
 import asyncio
 import itertools
@@ -20,10 +20,11 @@ from tests.support import eventually
 from tests.targets import with_options
 from tests.targets.rabbitmq import LADDERS
 
+pytestmark = pytest.mark.usefixtures("broker_alone")
 everywhere = pytest.mark.targets(*LADDERS)
 once = pytest.mark.targets("rabbitmq-4.3")
 
-WAYS = ["client", "aio-pika", "pika", "bridge"]
+WAYS = ["client", "aio-pika", "pika"]
 STALLING = 260  # More than a forwarder has slots for, even with docker/advanced.config.
 SLUGS = ["".join(letters) for letters in itertools.product(string.ascii_lowercase[6:], repeat=2)]
 
@@ -106,11 +107,11 @@ async def test_words_as_ids_are_capped_across_processes(site, server, theirs, mo
     got = await theirs.listen(key="user.#")
     processes = [await publisher(site, theirs, way) for way in WAYS]
     await asyncio.gather(
-        *(publish([f"user.{slug}.due" for slug in SLUGS[n:80:4]]) for n, publish in enumerate(processes))
+        *(publish([f"user.{slug}.due" for slug in SLUGS[n:80:3]]) for n, publish in enumerate(processes))
     )
     await got.wait_for(80)
     before = forwarders(server, site)
-    assert len(before) == 3 + 2 and {"events", "events:user.#.due"} < set(before)
+    assert len(before) == 3 + 1 and "events:user.#.due" in before
 
     restarted = await publisher(site, theirs, "client")
     await restarted(f"user.{slug}.due" for slug in SLUGS[:160])
@@ -118,7 +119,11 @@ async def test_words_as_ids_are_capped_across_processes(site, server, theirs, mo
     await restarted(shops("idle", STALLING))  # Later kinds are still kept apart.
     await restarted(["user.7.late", *(f"user.{slug}" for slug in SLUGS[:20])])
     await got.wait_for(80 + 160 + 21)
-    assert set(forwarders(server, site)) - set(before) == {"events:shop.#.idle", "events:user.#.late"}
+    assert set(forwarders(server, site)) - set(before) == {
+        "events",
+        "events:shop.#.idle",
+        "events:user.#.late",
+    }
 
 
 @once

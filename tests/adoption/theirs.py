@@ -77,13 +77,18 @@ class Theirs:
 
         await eventually(reached)
 
-    async def wait_for_bridges(self, count=1, queue="mqdelay.bridge.delayed"):
-        async def reading():
+    async def wait_for_bridges(self, count=1, source="delayed", target="events"):
+        async def readers(queue):
             try:
                 async with self.connection.channel() as channel:
                     found = await channel.declare_queue(queue, passive=True)
             except aio_pika.exceptions.ChannelClosed:
-                return False
-            return found.declaration_result.consumer_count == count
+                return 0
+            return found.declaration_result.consumer_count
+
+        async def reading():
+            return await readers(f"mqdelay.outlet.{target}") == count and await readers(
+                f"mqdelay.bridge.{source}"
+            )
 
         await eventually(reading)

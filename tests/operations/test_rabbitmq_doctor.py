@@ -117,7 +117,8 @@ async def test_a_stalled_forwarder_is_found(site, url, admin_at):
     with plain_channel(site) as channel:
         channel.exchange_declare("events", "topic")
     publisher = await site.client(with_options(site.url, exchange="events"))
-    await publisher.publish_many([Outgoing("order", n) for n in range(40)])
+    await publisher.publish_many([Outgoing("order", n, delay="2s") for n in range(40)])
+    await publisher.close()  # Or it would set them aside.
     admin = admin_at(with_options(url, exchange="events"))
 
     async def stall():

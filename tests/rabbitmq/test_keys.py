@@ -158,25 +158,3 @@ async def test_keyed_messages_wait_while_the_records_are_out_of_reach(site, own_
     await eventually(lambda: "kept" in seen.bodies)
     assert await seen.up_to_now(mq, "3s") == ["kept"]
     assert await dead_letters(mq) == []
-
-
-@on_one_broker
-async def test_the_forwarding_example_gives_outside_consumers_cancellation(site, mq):
-    async with outsider(site) as channel:
-        queue = await channel.declare_queue("legacy", durable=True)
-        await queue.bind(await channel.declare_exchange("events", "topic"), "order.#")
-        await mq.publish("order.unpaid", {"order": 7}, key="7")
-        await mq.cancel("order.unpaid", key="7")
-        receipt = await mq.publish("order.unpaid", {"order": 8}, key="8", delay="2s", headers={"tenant": "a"})
-        site.process(
-            "run", "examples.forwarding_worker:worker", EVENTS_URL=with_options(site.url, exchange="events")
-        )
-
-        message = await eventually(lambda: queue.get(no_ack=True, fail=False))
-        await asyncio.sleep(0.5)
-        assert (message.body, message.message_id, message.headers["tenant"]) == (
-            b'{"order":8}',
-            receipt.id,
-            "a",
-        )
-        assert await queue.get(fail=False) is None

@@ -19,8 +19,8 @@ PUBLIC_NAMES = {
         MqdelayError
         NotSent OutcomeUnknown Outgoing Pending PublishError PublishManyError Receipt Refused Reject Retry
         Snooze Throttled Topic Unavailable Unsupported Worker""",
-    "mqdelay.admin": """Admin BlockingAdmin DeadLetter Finding GroupStats KeptStats KeptTally PendingList
-        Stats Tally""",
+    "mqdelay.admin": """Admin BlockingAdmin BridgeStats DeadLetter Finding GroupPause GroupStats KeptStats
+        KeptTally PendingList Stats Tally""",
     "mqdelay.hooks": "Hook Outcome Publication Run",
     "mqdelay.outbox": "AsyncOutbox Backlog Outbox Relay",
     "mqdelay.testing": "BlockingVirtualClient Run VirtualClient",

@@ -1,7 +1,6 @@
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -22,7 +21,7 @@ from mqdelay.backends.rabbitmq.admin.admin import RabbitAdmin
 from mqdelay.backends.rabbitmq.admin.groups import reclaim_retries
 from mqdelay.backends.rabbitmq.admin.setup import RabbitSetup
 from mqdelay.backends.rabbitmq.admin.startup import report_risks
-from mqdelay.backends.rabbitmq.bridge.bridge import Bridge, bridge_topology
+from mqdelay.backends.rabbitmq.bridge.bridge import Bridge, KeyAccess
 from mqdelay.backends.rabbitmq.broker import Broker
 from mqdelay.backends.rabbitmq.controls.controls import RabbitControls
 from mqdelay.backends.rabbitmq.inspection import counts
@@ -64,16 +63,19 @@ class RabbitBackend:
         )
         self.ledger = settings.ledger or self._streams
         self.setup = RabbitSetup(broker, self.ledger, self.declare, takes_keys=not keys_refusal)
-        self._schedule = keys = LedgerKeys(
+        self._ledger_keys = partial(
+            LedgerKeys,
             self.ledger,
             settings,
-            publish=lambda envelope, wait_ms: self.broker.send(envelope, TO_TOPICS, first_wait_ms=wait_ms),
             has_topic=self._has_topic,
             agree=self._agree_on_keys,
             has_agreement=SharedCall(self._has_agreed_on_keys),
             trouble=lambda: (
                 broker.refusal_causes.latest() or broker.outbound.trouble or self._streams.trouble
             ),
+        )
+        self._schedule = keys = self._ledger_keys(
+            publish=lambda envelope, wait_ms: self.broker.send(envelope, TO_TOPICS, first_wait_ms=wait_ms)
         )
         self._keys = CheckOnlyKeys(keys, keys_refusal) if keys_refusal else keys
 
@@ -91,8 +93,8 @@ class RabbitBackend:
     def keys(self) -> Keys:
         if self.broker.forwarder:
             raise Unsupported(
-                "keys do not work with ?exchange=, since only an mqdelay worker can honour a cancel: "
-                "publish without the option, and have a worker forward each message to the exchange"
+                "keys do not work with ?exchange=, since only a worker or a bridge can honour a cancel: "
+                "publish through `mqdelay bridge`, with the header x-delay-key"
             )
         return self._keys
 
@@ -153,25 +155,32 @@ class RabbitBackend:
         )
         await reader.start()
         self.broker.sweeper.watch(reader, inbox)
-        if self.ledger is self._streams:
-            self._streams.follow(inbox.topic)
+        self._follow(inbox.topic)
         self._risk_report = self._risk_report or spawn(
             report_risks(self.broker.management, self.broker.router), "risks"
         )
         return reader
 
-    def bridge(self, forwarding: Forwarding) -> AbstractAsyncContextManager[None]:
-        return Bridge(self.broker, bridge_topology(self.broker, forwarding)).running()
+    def bridge(self, *forwardings: Forwarding) -> Bridge:
+        def sending_by(publish: Callable[[Envelope, int], Awaitable[None]]) -> Keys:
+            keys, refusal = self._ledger_keys(publish=publish), self.guarantees.keys_refusal
+            return CheckOnlyKeys(keys, refusal) if refusal else keys
+
+        return Bridge(self.broker, forwardings, self.controls, KeyAccess(sending_by, self._follow))
 
     async def close(self) -> None:
         await cancel_and_wait(self._risk_report)
         await self.controls.close()
         await self.broker.sweeper.close()
         await self._schedule.close()
-        await self.broker.publisher.close()
         if self._own_exchange:
             await self._own_exchange.close()
+        await self.broker.publisher.close()
         await self.broker.close()
+
+    def _follow(self, topic: str) -> None:
+        if self.ledger is self._streams:
+            self._streams.follow(topic)
 
     async def _has_topic(self, topic: str) -> bool:
         """Each topic that has had a group has this queue."""

@@ -24,6 +24,8 @@ from mqdelay.backends.rabbitmq.transport.connector import Connector
 from mqdelay.backends.rabbitmq.transport.endpoints import take_endpoints
 from mqdelay.backends.rabbitmq.transport.hosts import is_amazon_mq
 
+_FORWARDING_HEARTBEAT_SECONDS = 3
+
 
 class Broker:
     """Publishes and consumes on separate connections, so that a blocked publisher does not stop acks."""
@@ -44,6 +46,8 @@ class Broker:
         self.inbound = Connector(endpoints, settings.timeout, silence_timeout=settings.timeout * 0.9)
         # Reading a queue that has no leader closes the connection, so the operator's tools have their own.
         self.inspecting = Connector(endpoints, settings.timeout, silence_timeout=settings.timeout * 0.9)
+        # What is due must not wait long for a process that has frozen.
+        self.forwarding = self.inbound.with_heartbeat(_FORWARDING_HEARTBEAT_SECONDS)
         self.management = management = take_management(address, endpoints, settings.timeout)
         self.refusal_causes = causes = RefusalCauses(self.inspecting, management, self.router.topology)
         self.publisher = Publisher(
@@ -75,7 +79,8 @@ class Broker:
             raise Unsupported("a URL with ?exchange= only publishes: run workers on one without it")
 
     async def close(self) -> None:
-        await asyncio.gather(self.outbound.close(), self.inbound.close(), self.inspecting.close())
+        connectors = (self.outbound, self.inbound, self.inspecting, self.forwarding)
+        await asyncio.gather(*(connector.close() for connector in connectors))
 
 
 def _take_ahead_ms(address: Address, forwarder: Forwarder | None) -> int:

@@ -21,6 +21,7 @@ from mqdelay.backends.rabbitmq.inspection.reading_lock import reading_lock
 from mqdelay.backends.rabbitmq.topology.resources import to_dead
 
 _UNLISTED_TOTALS_SECONDS = 300
+_OLD_TOTALS = "Without the management API, the numbers waiting and parked can be 5 minutes old"
 
 
 class RabbitAdmin:
@@ -44,6 +45,23 @@ class RabbitAdmin:
                 raise Unsupported(counts.cannot_list_advice(reason)) from None
 
     async def stats(self, named: Sequence[Inbox] = (), estimate: bool = False) -> Stats:
+        if estimate and self._totals and time.monotonic() < self._totals_until and not await self._can_list():
+            stats = await self.glance(named)
+            note = ". ".join(filter(None, [stats.note, _OLD_TOTALS]))
+            return replace(stats, groups=stats.groups if named else None, note=note)
+        stats = await self._count_all(named)
+        if estimate and stats.parked is None and stats.waiting is not None:
+            self._totals, self._totals_until = stats, time.monotonic() + _UNLISTED_TOTALS_SECONDS
+        return stats
+
+    async def _can_list(self) -> bool:
+        try:
+            await counts.list_queues(self._management, stats=False)
+        except NoManagement:
+            return False
+        return True
+
+    async def _count_all(self, named: Sequence[Inbox]) -> Stats:
         async with Probe(self._connector) as probe:
             stats = await counts.count_namespace(probe, self._management, self._topology, named)
             return await with_kept(stats, probe, self._management, self._topology)

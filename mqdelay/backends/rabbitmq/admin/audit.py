@@ -106,7 +106,7 @@ class Listing:
 
     def without_statistics(self, router: Router) -> list[str]:
         """The queues that could be stalled unseen: statistics are off, or the queue is seconds old."""
-        forwarding = (n for n in self._own(router) if "x-dead-letter-exchange" in self.queues[n]["arguments"])
+        forwarding = (n for n in self._own(router) if "x-dead-letter-strategy" in self.queues[n]["arguments"])
         return [name for name in forwarding if self.queues[name].get("messages_dlx") is None]
 
     def unforwarded(self, router: Router) -> dict[str, int]:

@@ -4,7 +4,6 @@ import asyncio
 import re
 from collections.abc import Mapping, Sequence
 from email.utils import parsedate_to_datetime
-from urllib.parse import unquote
 
 from mqdelay._contract.admin import Finding, judge_clock
 from mqdelay._model.errors import Unsupported
@@ -14,7 +13,7 @@ from mqdelay.backends.rabbitmq.admin.kept import stall_finding
 from mqdelay.backends.rabbitmq.admin.replicas import Replicas
 from mqdelay.backends.rabbitmq.admin.stalls import TUNE, judge_stalls
 from mqdelay.backends.rabbitmq.broker import Broker
-from mqdelay.backends.rabbitmq.inspection.counts import suffixes
+from mqdelay.backends.rabbitmq.inspection.counts import count_bridge
 from mqdelay.backends.rabbitmq.inspection.management import ADD_MANAGEMENT_OPTION, NoManagement
 from mqdelay.backends.rabbitmq.inspection.policies import Policies, Setting, judge_cap, some_of
 from mqdelay.backends.rabbitmq.inspection.probe import Probe
@@ -204,14 +203,16 @@ class Diagnosis:
 
     async def _bridges(self, listing: Listing) -> list[Finding]:
         findings = []
-        for source in suffixes(self._topology, "bridge", listing.queues):
-            seen = await self._probe.queue(self._topology.name(f"bridge.{source}"))
-            if seen.ready and not seen.consumers:
-                text = f"No bridge reads from exchange {unquote(source)!r}, and its backlog is {seen.ready:,}"
+        for queue in sorted(listing.queues):
+            if not (seen := await count_bridge(self._probe.queue, self._topology, queue)):
+                continue
+            way = f"{seen.side} exchange {seen.exchange!r}"
+            if seen.backlog and not seen.readers:
+                verb = "reads" if seen.side == "from" else "delivers"
+                text = f"No bridge {verb} {way}, and its backlog is {seen.backlog:,}"
                 findings.append(Finding("fault", text, "Start `mqdelay bridge`"))
-            elif seen.ready is None:
-                text = f"The backlog of the bridge from exchange {unquote(source)!r} could not be counted"
-                findings.append(Finding("unknown", text))
+            elif seen.backlog is None:
+                findings.append(Finding("unknown", f"The backlog of the bridge {way} could not be counted"))
         return findings
 
     def _skew(self, asked_ms: int) -> list[Finding]:

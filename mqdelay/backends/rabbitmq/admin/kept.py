@@ -79,7 +79,7 @@ async def judge_kept(probe: Probe, management: Management, topology: Topology) -
 
 def stall_finding(forwarder: Forwarder, topology: Topology, vhost: str, count: int) -> Finding:
     exchange, quoted = forwarder.exchange, shlex.quote(forwarder.exchange)
-    if forwarder.drop_unroutable:
+    if forwarder.drop_unroutable or forwarder.bridged:
         fix = f"Make room in the full queue that is bound to exchange {exchange!r}"
     else:
         fix = (
@@ -89,7 +89,7 @@ def stall_finding(forwarder: Forwarder, topology: Topology, vhost: str, count: i
     fix += (
         f".\nA restart can hold routable messages too. {retry_advice([topology.name(forwarder.to)], vhost)}"
     )
-    if exchange and not forwarder.drop_unroutable:
+    if exchange and not (forwarder.drop_unroutable or forwarder.bridged):
         catcher = kept_queue(topology, exchange).name
         definition = json.dumps({"alternate-exchange": catcher})
         policy = ["-p", vhost, "--apply-to", "exchanges", catcher, exact_pattern(exchange), definition]

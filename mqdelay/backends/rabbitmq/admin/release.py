@@ -13,10 +13,8 @@ from contextlib import AsyncExitStack, aclosing
 from fnmatch import fnmatchcase
 from typing import Any
 
-from pika.spec import Basic
-
 from mqdelay._contract.admin import KeptTally
-from mqdelay._model.errors import ConfigurationError, InvalidArgument, Unavailable
+from mqdelay._model.errors import ConfigurationError, InvalidArgument
 from mqdelay.backends.rabbitmq.admin.kept import CATCH_POLICY, RETRY_POLICY, list_unforwarded
 from mqdelay.backends.rabbitmq.broker import Broker
 from mqdelay.backends.rabbitmq.inspection.management import (
@@ -26,15 +24,14 @@ from mqdelay.backends.rabbitmq.inspection.management import (
     exact_pattern,
 )
 from mqdelay.backends.rabbitmq.inspection.probe import Probe
+from mqdelay.backends.rabbitmq.last_hop import properties_of
+from mqdelay.backends.rabbitmq.sending.offers import Offers
 from mqdelay.backends.rabbitmq.topology import wire
 from mqdelay.backends.rabbitmq.topology.forwarder import Forwarder, kept_queue, kept_resources
-from mqdelay.backends.rabbitmq.topology.pass_through import resent
 from mqdelay.backends.rabbitmq.topology.resources import TO_HEADER, ResourceSet, on_header
-from mqdelay.backends.rabbitmq.transport.connection import Channel
 from mqdelay.backends.rabbitmq.transport.reader import Received
 from mqdelay.backends.rabbitmq.transport.scan import scan_queue
 
-_NUMBER_HEADER = "mqdelay-release"
 _POLL_SECONDS = 1.0
 _QUIET_POLLS, _QUIET_POLLS_IF_UNCOUNTED = 2, 3
 # The API's counts can be ten seconds old.
@@ -60,13 +57,17 @@ class KeptMessages:
                 )
             dropping = Forwarder(self._exchange, drop_unroutable=True)
             drops = bool(await probe.has_exchange(dropping.onward(self._topology)))
+            outlet = self._topology.name(Forwarder(self._exchange, bridged=True).to)
+            is_bridged, note = bool(await probe.has_queue(outlet)), None
             try:
-                note = await self._collect(probe, may_be_none=drops)
+                note = await self._collect(probe, may_be_none=drops or is_bridged)
             except NoManagement as reason:
-                note = (
-                    f"Messages that are still in forwarders were not reached, since {reason}. "
-                    f"Use a user with the policymaker tag, and {ADD_MANAGEMENT_OPTION}"
-                )
+                shared = self._topology.name(Forwarder(self._exchange).to)
+                if not is_bridged or await probe.has_queue(shared) is not False:
+                    note = (
+                        f"Messages that are still in forwarders were not reached, since {reason}. "
+                        f"Use a user with the policymaker tag, and {ADD_MANAGEMENT_OPTION}"
+                    )
             counts = Counter[str]()
             if await probe.has_queue(self._queue.name) is not False:
                 await self._settle_set_aside(keys, discard, counts)
@@ -136,11 +137,9 @@ class KeptMessages:
         return int(fewest)
 
     async def _held(self) -> dict[str, int | None]:
-        shared, queues = (
-            Forwarder(self._exchange).to,
-            await list_unforwarded(self._management, self._topology),
-        )
-        return {to: count for to, count in queues.items() if to.partition(":")[0] == shared}
+        shared, outlet = Forwarder(self._exchange).to, Forwarder(self._exchange, bridged=True).to
+        queues = await list_unforwarded(self._management, self._topology)
+        return {to: n for to, n in queues.items() if to.partition(":")[0] == shared or (to == outlet and n)}
 
     async def _settle_set_aside(self, keys: str, discard: bool, counts: Counter[str]) -> None:
         async with aclosing(scan_queue(self._connector, self._queue.name, exact=True)) as pages:
@@ -176,13 +175,16 @@ class KeptMessages:
 
     async def _offer(self, messages: Sequence[Received]) -> tuple[set[int], set[int]]:
         """Publish them to the user's exchange. Returns the tags that were taken, and those with no route."""
-        if not messages:
-            return set(), set()
-        channel = await self._connector.channel()
+        offers = Offers(self._connector, self._exchange)
         try:
-            return await _publish_mandatory(channel, self._exchange, messages, self._connector.timeout)
+            answers = await asyncio.gather(
+                *(offers.offer(one.routing_key, one.body, properties_of(one)) for one in messages)
+            )
         finally:
-            channel.close()
+            offers.close()
+        by_tag = {one.tag: answer for one, answer in zip(messages, answers, strict=True)}
+        taken = {tag for tag in by_tag if by_tag[tag] == "taken"}
+        return taken, {tag for tag in by_tag if by_tag[tag] == "unroutable"}
 
 
 def _matching(messages: Sequence[Received], keys: str) -> list[Received]:
@@ -195,36 +197,6 @@ def _settle(messages: Sequence[Received], taken: set[int], unwanted: set[int], c
         counts[fate] += 1
         if fate != "left":
             received.ack()
-
-
-async def _publish_mandatory(
-    channel: Channel, exchange: str, messages: Sequence[Received], timeout: float
-) -> tuple[set[int], set[int]]:
-    unanswered = set(range(1, len(messages) + 1))
-    refused, returned, answered = set[int](), set[int](), asyncio.get_running_loop().create_future()
-
-    def on_confirm(frame: Any) -> None:
-        last = frame.method.delivery_tag
-        numbers = {n for n in unanswered if n <= last} if frame.method.multiple else {last}
-        unanswered.difference_update(numbers)
-        if isinstance(frame.method, Basic.Nack):
-            refused.update(messages[number - 1].tag for number in numbers)
-        if not unanswered:
-            answered.set_result(None)
-
-    def on_return(_channel: object, _method: object, properties: Any, _body: bytes) -> None:
-        returned.add(messages[properties.headers[_NUMBER_HEADER] - 1].tag)
-
-    await channel.call(channel.pika.confirm_delivery, on_confirm)
-    channel.pika.add_on_return_callback(on_return)
-    for number, message in enumerate(messages, 1):
-        properties = resent(message.properties, wire.due_time(message.properties.headers or {}, 0))
-        properties.headers = {**(properties.headers or {}), _NUMBER_HEADER: number}
-        channel.pika.basic_publish(exchange, message.routing_key, message.body, properties, mandatory=True)
-    await asyncio.wait([answered, channel.closed], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-    if not answered.done():
-        raise channel.closed.result() if channel.closed.done() else Unavailable("the broker does not confirm")
-    return {message.tag for message in messages} - refused - returned, returned
 
 
 def _text(key: str | bytes) -> str:

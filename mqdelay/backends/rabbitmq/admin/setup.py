@@ -11,12 +11,13 @@ from mqdelay._contract.setup import Plan
 from mqdelay._model.envelope import Inbox
 from mqdelay._model.errors import Unsupported
 from mqdelay.backends.rabbitmq.admin.replicas import Replicas
-from mqdelay.backends.rabbitmq.bridge.bridge import bridge_topology
+from mqdelay.backends.rabbitmq.bridge.topology import BridgeTopology, topic_of
 from mqdelay.backends.rabbitmq.broker import Broker
 from mqdelay.backends.rabbitmq.inspection.management import NoManagement
 from mqdelay.backends.rabbitmq.keys.ledger import IDENTITY, StreamLedger
 from mqdelay.backends.rabbitmq.topology.controls import control_resources
 from mqdelay.backends.rabbitmq.topology.definitions import definitions
+from mqdelay.backends.rabbitmq.topology.forwarder import Forwarder, kept_resources
 from mqdelay.backends.rabbitmq.topology.resources import ResourceSet
 
 
@@ -30,14 +31,14 @@ class RabbitSetup:
     def script(self, plan: Plan) -> str:
         if not self.broker.forwarder and not isinstance(self.ledger, StreamLedger):
             raise Unsupported("with ?keys=, the broker's objects depend on the key store: leave out --print")
-        resource_sets = self._resource_sets(plan.inboxes, plan.topics, IDENTITY)
+        resource_sets = self._resource_sets(plan.inboxes, self._topics(plan), IDENTITY)
         resource_sets += control_resources(self.broker.router.topology, plan)
         return definitions([*resource_sets, *self._forwarding(plan)], self.broker.vhost)
 
     async def apply(self, plan: Plan) -> Sequence[Finding]:
         connector, forwarding = self.broker.outbound, self._forwarding(plan)
         key_store = IDENTITY if self.broker.forwarder else await self.ledger.identity()
-        resource_sets = self._resource_sets(plan.inboxes, plan.topics, key_store)
+        resource_sets = self._resource_sets(plan.inboxes, self._topics(plan), key_store)
         resource_sets += control_resources(self.broker.router.topology, plan)
         for resources in self.broker.router.base:
             await connector.retry(partial(connector.declare, [resources]))
@@ -49,14 +50,21 @@ class RabbitSetup:
 
     def _forwarding(self, plan: Plan) -> list[ResourceSet]:
         """What an adapter or a bridge needs besides."""
-        if plan.forwarding is None:
-            return []
-        forwarder = self.broker.forwarder_for(plan.forwarding)
-        forwarders = forwarder.setup_resources(self.broker.router.topology, plan.topics)
-        if plan.forwarding.source is None:
-            return forwarders
-        bridge = bridge_topology(self.broker, plan.forwarding)
-        return [*bridge.resource_sets, bridge.clock, *forwarders]
+        topology, resource_sets = self.broker.router.topology, list[ResourceSet]()
+        for forwarding in plan.forwardings:
+            forwarder = self.broker.forwarder_for(forwarding)
+            outlet = Forwarder(forwarder.exchange, bridged=True)
+            if forwarding.source is not None:
+                bridge = BridgeTopology(topology, forwarding.source, outlet)
+                resource_sets += [*bridge.resource_sets, bridge.clock]
+            resource_sets += forwarder.setup_resources(topology, plan.topics)
+            resource_sets += [outlet.resources(topology), kept_resources(topology, outlet.exchange)]
+        return resource_sets
+
+    def _topics(self, plan: Plan) -> list[str]:
+        """A bridge's keys belong to a topic too."""
+        sources = [one.source for one in plan.forwardings if one.source]
+        return [*plan.topics, *map(topic_of, sources)]
 
     async def _grow(self) -> list[Finding]:
         """Give queues from before the cluster grew their replicas, and report what is left to do."""

@@ -1,196 +1,194 @@
-"""Reading what `x-delay` publishers sent, and publishing it through the ladder."""
+"""A bridge's process: an intake for each `--from`, and a last hop for each `--to`."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, suppress
 from functools import partial
+from typing import NamedTuple, Self
 
-from pika import BasicProperties
-
-from mqdelay._contract.setup import Forwarding
-from mqdelay._model.errors import ConfigurationError, MqdelayError, OutcomeUnknown, Refused
-from mqdelay._model.limits import DAY_MS, MAX_DELAY_MS
-from mqdelay._runtime.backoff import Backoff
-from mqdelay._runtime.read_ahead import ReadAhead
+from mqdelay._contract.admin import BridgeStats
+from mqdelay._contract.controls import Controls
+from mqdelay._contract.keys import Keys
+from mqdelay._contract.setup import BridgeCount, Forwarding
+from mqdelay._model.envelope import Envelope
+from mqdelay._model.errors import ConfigurationError, MqdelayError, Unavailable, Unsupported
 from mqdelay._runtime.supervision import BackgroundLoop, Outage
-from mqdelay._runtime.tasks import cancel_and_wait, spawn
-from mqdelay.backends.rabbitmq.bridge.broker_clock import BrokerClock, Stamp
+from mqdelay.backends.rabbitmq.bridge.broker_clock import BrokerClock
+from mqdelay.backends.rabbitmq.bridge.intake import Intake, KeyedEnvelope
 from mqdelay.backends.rabbitmq.bridge.topology import BridgeTopology
 from mqdelay.backends.rabbitmq.broker import Broker
-from mqdelay.backends.rabbitmq.own_exchange import OwnExchange
-from mqdelay.backends.rabbitmq.topology.pass_through import (
-    DELAY_HEADER,
-    DELIVERY_TIME_HEADER,
-    highest_priority,
-    read_delay,
-    resent,
-)
-from mqdelay.backends.rabbitmq.topology.resources import TO_HEADER
-from mqdelay.backends.rabbitmq.topology.strategy import Route
-from mqdelay.backends.rabbitmq.topology.wire import Unreadable
-from mqdelay.backends.rabbitmq.transport.reader import Received
-from mqdelay.backends.rabbitmq.transport.subscription import QueueSubscription
+from mqdelay.backends.rabbitmq.inspection.counts import count_bridge, list_queues
+from mqdelay.backends.rabbitmq.inspection.management import NoManagement
+from mqdelay.backends.rabbitmq.inspection.probe import Probe
+from mqdelay.backends.rabbitmq.last_hop import LastHop
+from mqdelay.backends.rabbitmq.topology.forwarder import Forwarder, kept_resources
 
 _log = logging.getLogger("mqdelay")
 
-# Once it has seen the size of the bodies, it reads further ahead, within a limit in bytes.
-_PREFETCH = 8
 _UPKEEP_SECONDS = 10.0
-_TRIES_BEFORE_PARKING = 2
+_STANDBY_SECONDS = 0.25
+_LIST_AFTER_FAILURE_SECONDS = 300.0  # The broker logs each login that it refuses.
+
+
+class KeyAccess(NamedTuple):
+    sending_by: Callable[[Callable[[Envelope, int], Awaitable[None]]], Keys]
+    """The backend's keys, with another way to store a message."""
+    follow: Callable[[str], None]
+    """Keep up with a topic's key records, as a worker does."""
 
 
 class Bridge:
     """Holds no message past its confirmation, so any number can run and any can be killed."""
 
-    def __init__(self, broker: Broker, topology: BridgeTopology) -> None:
+    def __init__(
+        self, broker: Broker, forwardings: Sequence[Forwarding], controls: Controls, keys: KeyAccess
+    ) -> None:
+        self.backlogs: Sequence[BridgeStats] = ()
         self._broker = broker
-        self._topology = topology
-        self._target = OwnExchange(topology.forwarder, broker)
-        self._broker_clock = BrokerClock(broker.router.topology, broker.outbound, broker.publisher)
-        self._sending: set[asyncio.Task[None]] = set()
-        self._held_bytes = 0
-        self._read_ahead = ReadAhead(_PREFETCH)
-        self._reader = QueueSubscription(
-            broker.inbound, topology.resource_sets, topology.queue, _PREFETCH, self._receive
-        )
-        self._warned: set[str] = set()
-        self._outage = Outage("The bridge cannot store some messages, and will keep trying")
-
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        connector, resource_sets, reader = self._broker.inbound, self._topology.resource_sets, self._reader
-        await connector.retry(lambda: connector.declare(resource_sets))
-        await self._set_clock()
-        await reader.start()
-        self._broker.sweeper.maintain(*resource_sets)
-        upkeep = BackgroundLoop(
-            "bridge", self._keep_up, outage=f"Cannot check the binding from {self._topology.source!r}"
-        )
-        upkeep.start()
-        try:
-            yield
-        finally:
-            await reader.stop()
-            if self._sending:
-                await asyncio.wait(self._sending, timeout=connector.timeout)
-            await upkeep.stop()
-            await cancel_and_wait(*self._sending)
-            await self._target.close()
-            await reader.close()
-
-    def _receive(self, received: Received) -> None:
-        try:
-            due_ms, properties = self._read(received)
-        except Unreadable as error:
-            which = (received.properties.message_id, received.routing_key)
-            unreadable = self._broker.router.topology.unreadable
-            _log.error(
-                "Message %r with routing key %r goes to %s as it is: %s",
-                *which,
-                unreadable,
-                error,
-                extra={"topic": received.routing_key, "message_id": received.properties.message_id},
+        self._controls = controls
+        self._keys, self._follow = keys.sending_by(_send_keyed), keys.follow
+        self._clock = BrokerClock(broker.router.topology, broker.outbound, broker.publisher)
+        self._clock_outage = Outage("Cannot read the broker's time, so a backlog may be delayed in full")
+        self._last_hops: dict[Forwarder, LastHop] = {}
+        self._intakes: list[Intake] = []
+        for forwarding in forwardings:
+            outlet = Forwarder(broker.forwarder_for(forwarding).exchange, bridged=True)
+            drops = forwarding.unroutable == "drop"
+            hop = self._last_hops.setdefault(outlet, LastHop(broker, outlet.exchange, drop_unroutable=drops))
+            if forwarding.source is not None:
+                topology = BridgeTopology(broker.router.topology, forwarding.source, outlet)
+                self._intakes.append(Intake(broker, topology, self._clock, self._keys, hop))
+        self._upkeep = BackgroundLoop("bridge", self._keep_up, outage="Cannot check the bridge's queues")
+        self._leads = {
+            intake: BackgroundLoop(
+                "lead",
+                partial(self._lead, intake),
+                outage=f"Cannot read from exchange {intake.topology.source!r}, and will keep trying",
             )
-            received.reject()
-        else:
-            task = spawn(self._send(received, properties, due_ms), "bridge")
-            self._sending.add(task)
-            task.add_done_callback(partial(self._on_sent, size := len(received.body)))
-            self._held_bytes += size
-            if self._read_ahead.note_waiting(self._held_bytes, size):
-                self._reader.resize(_PREFETCH + self._read_ahead.count)
+            for intake in self._intakes
+        }
+        self._next_listing_at = 0.0
+        self._exits = AsyncExitStack()
 
-    def _on_sent(self, size: int, task: asyncio.Task[None]) -> None:
-        self._sending.discard(task)
-        self._held_bytes -= size
-        if self._read_ahead.note_run(0, size):
-            self._reader.resize(_PREFETCH + self._read_ahead.count)
+    @property
+    def healthy(self) -> bool:
+        return (
+            self._upkeep.healthy
+            and all(loop.healthy and intake.healthy for intake, loop in self._leads.items())
+            and all(hop.healthy for hop in self._last_hops.values())
+        )
 
-    def _read(self, received: Received) -> tuple[int, BasicProperties]:
-        headers = received.properties.headers or {}
-        stamp = Stamp.find(received.properties, self._topology.stamper)
-        published_to = stamp.entry.get("exchange") if stamp else received.exchange
-        if published_to == self._topology.forwarder.onward(self._broker.router.topology):
-            raise Unreadable("it came from --to, and would go round for ever: unbind --from from it")
-        delay_ms = read_delay(headers.get(DELAY_HEADER))
-        if delay_ms is None:
-            raise Unreadable("its x-delay is not a number of milliseconds")
-        if delay_ms > MAX_DELAY_MS:
-            raise Unreadable(f"its x-delay is over the limit of {MAX_DELAY_MS // DAY_MS} days")
-        waited_ms = self._broker_clock.since(stamp) if stamp else 0
-        due_ms = self._broker.clock.due_after(max(0, delay_ms - waited_ms))
+    def counts(self) -> Iterator[BridgeCount]:
+        for intake in self._intakes:
+            for event in ("delayed", "cancels", "withdrawn", "unreadable"):
+                yield BridgeCount(event, intake.topology.source, intake.counts[event])
+        for outlet, hop in self._last_hops.items():
+            for event in ("delivered", "set_aside", "dropped"):
+                yield BridgeCount(event, outlet.exchange, hop.counts[event])
 
-        properties = resent(received.properties, due_ms)
-        if delay_ms and properties.headers:
-            # As the plugin does, so a copy is not delayed again.
-            properties.headers[DELAY_HEADER] = -delay_ms
-        priority = properties.priority
-        if priority and priority > (highest := highest_priority(received.reader.channel.broker_version)):
-            properties.priority = highest
-            self._warn(f"Priorities over {highest} become {highest}: before RabbitMQ 4.3 they hold others up")
-        if received.properties.expiration or (stamp and "original-expiration" in stamp.entry):
-            self._warn("Messages lose their expiration: set a message-ttl on the consumers' queues instead")
-        if DELIVERY_TIME_HEADER in headers:
-            self._warn(f"Messages lose their {DELIVERY_TIME_HEADER} header: only x-delay sets the delay")
-        return due_ms, properties
+    async def __aenter__(self) -> Self:
+        broker, topology = self._broker, self._broker.router.topology
+        resource_sets = [topology.core]
+        for outlet in self._last_hops:
+            resource_sets += [outlet.resources(topology), kept_resources(topology, outlet.exchange)]
+        resource_sets += (one for intake in self._intakes for one in intake.topology.resource_sets)
+        for resources in resource_sets:
+            await broker.inbound.retry(partial(broker.inbound.declare, [resources]))
+        async with AsyncExitStack() as exits:
+            for outlet, hop in self._last_hops.items():
+                exits.push_async_callback(hop.close, broker.inbound.timeout)
+                with suppress(Unavailable):  # An alarm blocks the check too.
+                    await hop.check()
+                await hop.read(outlet)
+            await self._set_clock()
+            broker.sweeper.maintain(*resource_sets)
+            for loop in (self._upkeep, *self._leads.values()):
+                loop.start()
+                exits.push_async_callback(loop.stop)
+            self._exits = exits.pop_all()
+        return self
 
-    async def _send(self, received: Received, properties: BasicProperties, due_ms: int) -> None:
-        backoff = Backoff()
-        while received.held:
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._exits.aclose()
+
+    async def _lead(self, intake: Intake) -> None:
+        """Stand by for a moment, or read the source for as long as this bridge leads it."""
+        topology = intake.topology
+        if not (hold := await self._controls.try_lead(topology.inbox)):
+            return await asyncio.sleep(_STANDBY_SECONDS)
+        try:
+            async with Probe(self._broker.inspecting) as probe:
+                # The last leader's messages come first, and the broker may not have taken them back yet.
+                while hold.held and (await probe.queue(topology.queue, trust_zero=True)).consumers:
+                    self._leads[intake].recovered()
+                    await asyncio.sleep(_STANDBY_SECONDS)
+            has_keys = False
+            with suppress(Unsupported):
+                has_keys = await self._keys.knows_topic(topology.topic, "")
+            if hold.held:
+                await intake.start(hold, has_keys=has_keys)
+                self._leads[intake].recovered()
+                self._follow(topology.topic)
+                _log.info("This bridge now reads from %r, and any others stand by", topology.source)
+            while intake.leads:
+                await asyncio.sleep(_STANDBY_SECONDS)
+        finally:
             try:
-                await self._store(received, properties, due_ms)
-            except MqdelayError as error:
-                self._outage.begin(error)
-                await backoff.pause()
-                if (
-                    isinstance(error, Refused | ConfigurationError)
-                    or backoff.failures >= _TRIES_BEFORE_PARKING
-                ):
-                    with suppress(MqdelayError):  # Then the trouble is not this message's alone.
-                        await self._park(received, properties)
-            else:
-                self._outage.end()
-                received.ack()
-
-    async def _store(self, received: Received, properties: BasicProperties, due_ms: int) -> None:
-        storing = self._target.send(received.routing_key, received.body, properties, due_ms)
-        while True:
-            try:
-                return await storing
-            except OutcomeUnknown as error:
-                if not (still_storing := self._broker.publisher.wait_out_alarm(properties)):
-                    raise
-                self._outage.begin(error)
-                storing = still_storing
-
-    async def _park(self, received: Received, properties: BasicProperties) -> None:
-        """Leave it to the sweeper. Held here, a few hundred like it would shut out all other messages."""
-        topology, key = self._broker.router.topology, received.routing_key
-        to = self._target.known_forwarder(key) or self._topology.forwarder.to
-        route = Route(topology.parked, {TO_HEADER: to}, (topology.core,), mandatory=True)
-        if received.held:
-            await self._broker.publisher.publish(key, received.body, properties, 0, lambda _: route)
-            received.ack()
+                await intake.stop(self._broker.inbound.timeout if intake.leads else 0)
+            finally:
+                await hold.release()
 
     async def _keep_up(self) -> None:
+        self.backlogs = await self._count_backlogs()
+        await self._read_forwarders()
+        self._upkeep.recovered()
         await asyncio.sleep(_UPKEEP_SECONDS)
         await self._set_clock()
         # A publisher that deletes and declares its exchange takes the binding with it.
-        await self._broker.inbound.declare([self._topology.entrance], again=True)
+        await self._broker.inbound.declare([one.topology.entrance for one in self._intakes], again=True)
+
+    async def _count_backlogs(self) -> list[BridgeStats]:
+        topology = self._broker.router.topology
+        queues = [
+            *(one.topology.queue for one in self._intakes),
+            *(topology.name(o.to) for o in self._last_hops),
+        ]
+        try:
+            async with Probe(self._broker.inspecting) as probe:
+                look = partial(probe.queue, trust_zero=True)
+                return [one for queue in queues if (one := await count_bridge(look, topology, queue))]
+        except MqdelayError:
+            return []
+
+    async def _read_forwarders(self) -> None:
+        """Those that adapters and `?exchange=` clients use for these exchanges. AMQP cannot list them."""
+        if time.monotonic() < self._next_listing_at:
+            return
+        try:
+            names = await list_queues(self._broker.management, stats=False)
+        except NoManagement as reason:
+            _log.debug("The bridge cannot look for forwarders: %s", reason)
+            self._next_listing_at = time.monotonic() + _LIST_AFTER_FAILURE_SECONDS
+            return
+        prefix = self._broker.router.topology.name("")
+        for name in names:
+            forwarder = Forwarder.parse(name.removeprefix(prefix)) if name.startswith(prefix) else None
+            hop = forwarder and self._last_hops.get(Forwarder(forwarder.exchange, bridged=True))
+            if forwarder and hop and not forwarder.drop_unroutable:
+                with suppress(ConfigurationError):  # The broker goes on forwarding them.
+                    await hop.read(forwarder)
 
     async def _set_clock(self) -> None:
         try:
-            await self._broker_clock.set()
+            if self._intakes:
+                await self._clock.set()
+            self._clock_outage.end()
         except MqdelayError as error:
-            self._warn(f"Cannot read the broker's time, so a backlog may be delayed in full: {error}")
-
-    def _warn(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            _log.warning("%s", text)
+            self._clock_outage.begin(error)
 
 
-def bridge_topology(broker: Broker, forwarding: Forwarding) -> BridgeTopology:
-    assert forwarding.source is not None
-    return BridgeTopology(broker.router.topology, forwarding.source, broker.forwarder_for(forwarding))
+def _send_keyed(envelope: Envelope, _wait_ms: int) -> Awaitable[None]:
+    assert isinstance(envelope, KeyedEnvelope)
+    return envelope.send(envelope.key_version)

@@ -5,9 +5,10 @@ Names come from the management API, where there is one. Numbers come from AMQP, 
 
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any, Literal, cast
+from urllib.parse import unquote
 
-from mqdelay._contract.admin import GroupStats, Stats
+from mqdelay._contract.admin import BridgeStats, GroupStats, Stats
 from mqdelay._model.envelope import Inbox
 from mqdelay.backends.rabbitmq.inspection.management import ADD_MANAGEMENT_OPTION, Management, NoManagement
 from mqdelay.backends.rabbitmq.inspection.policies import Policies, policy_advice
@@ -20,6 +21,7 @@ from mqdelay.backends.rabbitmq.topology.resources import Queue, Topology, to_dea
 FORWARDING_SLOTS = 32
 """A stock broker lets a queue have this many messages on their way to the next. The others wait behind."""
 
+_BRIDGE_SIDES: Mapping[str, Literal["from", "to"]] = {"bridge": "from", "outlet": "to"}
 _QUEUE_COLUMNS = ("name", "type", "leader", "members", "online", "state")
 
 
@@ -105,6 +107,17 @@ async def count_inbox(
     return None if ready == dead == MISSING else GroupStats(*inbox, ready.ready, dead.ready, ready.consumers)
 
 
+async def count_bridge(
+    look: Callable[[str], Awaitable[QueueState]], topology: Topology, queue: str
+) -> BridgeStats | None:
+    """None unless it is a queue that bridges read."""
+    for kind, side in _BRIDGE_SIDES.items():
+        for exchange in suffixes(topology, kind, [queue]):
+            seen = await look(queue)
+            return BridgeStats(unquote(exchange), side, seen.ready, seen.consumers)
+    return None
+
+
 async def count_namespace(
     probe: Probe, management: Management, topology: Topology, named: Sequence[Inbox], only_named: bool = False
 ) -> Stats:
@@ -141,6 +154,7 @@ async def count_namespace(
         by_rung[cast(int, rung.arguments["x-message-ttl"])] = count = (await look(rung.name)).ready
         if count is None:  # So is the total, and each of the others might take as long to say so.
             break
+    bridges = [one for queue in sorted(listed or ()) if (one := await count_bridge(look, topology, queue))]
     knows_topics = (listed is not None or bool(named)) and None not in unclaimed.values()
     return Stats(
         waiting=_total(
@@ -155,6 +169,8 @@ async def count_namespace(
         unsorted=unsorted,
         unreadable=(await look(topology.unreadable)).ready,
         note=note,
+        bridges=None if listed is None else bridges,
+        bridge_backlog=None if listed is None else _total([one.backlog for one in bridges]),
         stalled=None if listed is None else _stalled(topology, listed),
     )
 

@@ -2,6 +2,7 @@
 
 A rung stalls for everyone once 32 of its messages cannot be delivered, so no rung dead-letters to a
 user's exchange. A forwarder, a queue with no wait, stands between them and stalls alone.
+A bridge's *outlet* is a forwarder whose messages wait for a process to deliver them, so it does not stall.
 """
 
 import reprlib
@@ -28,7 +29,7 @@ KEEP_HEADER = "mqdelay-keep"
 
 # What a queue name's 255 bytes leave beside the longest namespace and pattern.
 _MAX_EXCHANGE_NAME_BYTES = 100
-_KEEP, _DROP = "out", "drop"
+_KEEP, _DROP, _OUTLET = "out", "drop", "outlet"
 # Version 1's name for `drop`. Its route lost every message while the user's exchange was missing.
 _FORMER_DROP = "out-or-drop"
 
@@ -50,6 +51,8 @@ class Forwarder:
     pattern: str | None = None
     """The kind of routing key that it carries. None for the shared one, which carries the rest."""
     drop_unroutable: bool = False
+    bridged: bool = False
+    """Whether it is the exchange's outlet."""
 
     @classmethod
     def shared(cls, exchange: str, unroutable: str) -> "Forwarder":
@@ -65,7 +68,9 @@ class Forwarder:
     def parse(cls, to: str) -> "Forwarder | None":
         kind, _, rest = to.partition(".")
         exchange, _, pattern = rest.partition(":")
-        return cls(unquote(exchange), pattern or None, kind == _DROP) if kind in (_KEEP, _DROP) else None
+        if kind not in (_KEEP, _DROP, _OUTLET):
+            return None
+        return cls(unquote(exchange), pattern or None, kind == _DROP, kind == _OUTLET)
 
     @classmethod
     def for_parked(cls, to: str) -> "Forwarder | None":
@@ -76,7 +81,8 @@ class Forwarder:
     @property
     def to(self) -> str:
         """Its `mqdelay-to` value."""
-        target = f"{_DROP if self.drop_unroutable else _KEEP}.{name_after(self.exchange)}"
+        kind = _OUTLET if self.bridged else _DROP if self.drop_unroutable else _KEEP
+        target = f"{kind}.{name_after(self.exchange)}"
         return target if self.pattern is None else f"{target}:{self.pattern}"
 
     def onward(self, topology: Topology) -> str:
@@ -101,7 +107,7 @@ class Forwarder:
             guard = Exchange(guard_name, "fanout", {"alternate-exchange": topology.parked})
             declarations += [guard, Binding(guard.name, Exchange(self.exchange, ""))]
             declarations += [tee, Binding(tee.name, guard), sink, Binding(tee.name, sink)]
-        queue = forwarding_queue(name, onward, {"x-message-ttl": 0})
+        queue = forwarding_queue(name, onward, None if self.bridged else {"x-message-ttl": 0})
         return ResourceSet(name, (*declarations, queue, topology.from_due(queue)))
 
     def setup_resources(self, topology: Topology, keys: Iterable[str]) -> list[ResourceSet]:
@@ -120,7 +126,7 @@ def kept_queue(topology: Topology, exchange: str) -> Queue:
 
 
 def kept_resources(topology: Topology, exchange: str) -> ResourceSet:
-    """An alternate exchange for a user's exchange, and its queue. Only a policy puts it to use."""
+    """Where unroutable messages are set aside. It can serve as an alternate exchange for the user's too."""
     queue = kept_queue(topology, exchange)
     catcher = Exchange(queue.name, "headers")
     return ResourceSet(queue.name, (catcher, queue, on_header(catcher.name, queue, KEEP_HEADER, "yes")))

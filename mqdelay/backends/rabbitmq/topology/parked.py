@@ -9,7 +9,7 @@ from mqdelay._model.errors import InvalidArgument
 from mqdelay._model.limits import check_name
 from mqdelay.backends.rabbitmq.topology import wire
 from mqdelay.backends.rabbitmq.topology.forwarder import Forwarder
-from mqdelay.backends.rabbitmq.topology.pass_through import resent
+from mqdelay.backends.rabbitmq.topology.pass_through import TO_BRIDGE, resent, with_key
 from mqdelay.backends.rabbitmq.topology.resources import TO_HEADER, TO_TOPICS, ResourceSet
 from mqdelay.backends.rabbitmq.topology.routing import Router
 
@@ -33,6 +33,8 @@ def plan_resend(router: Router, routing_key: str, properties: BasicProperties) -
         due_ms = wire.due_time(headers, 0)
         if forwarder := Forwarder.for_parked(to):
             to, properties = forwarder.to, resent(properties, due_ms)
+        elif to.startswith(TO_BRIDGE):
+            properties = with_key(resent(properties, due_ms), headers)
         else:
             properties = wire.fresh(properties)
         resource_sets = list(router.resources_named_in({**headers, TO_HEADER: to}))

@@ -3,6 +3,7 @@
 import copy
 import math
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from pika import BasicProperties
@@ -13,6 +14,8 @@ from mqdelay.backends.rabbitmq.topology import wire
 DELAY_HEADER = "x-delay"
 # From RabbitMQ 4.4 a quorum queue, and so a rung, holds a message until the time in this header.
 DELIVERY_TIME_HEADER = "x-opt-delivery-time"
+TO_BRIDGE = "stamp."
+"""How the `mqdelay-to` value begins of a message that returns to its bridge, to have its key checked."""
 
 _INTEGER = re.compile(r"([+-]?)([0-9]+)")
 
@@ -52,6 +55,14 @@ def resent(properties: BasicProperties, due_ms: int) -> BasicProperties:
     """The same, for a message that someone else published."""
     result = forwarded(properties, due_ms)
     result.user_id = None  # The broker accepts only the name of the user who is publishing.
+    return result
+
+
+def with_key(properties: BasicProperties, headers: Mapping[str, Any]) -> BasicProperties:
+    """A copy with the key and the key's version that are in `headers`."""
+    result = copy.copy(properties)
+    marks = {name: headers.get(name) for name in (wire.KEY_HEADER, wire.KEY_VERSION_HEADER)}
+    result.headers = {**(properties.headers or {}), **marks}
     return result
 
 

@@ -1,0 +1,136 @@
+"""Replacing and cancelling through the bridge, with `x-delay-key` and `x-delay-cancel`."""
+
+import asyncio
+import time
+
+import pytest
+
+from mqdelay._contract.setup import Forwarding
+from mqdelay.admin import Admin
+from mqdelay.backends.rabbitmq.bridge.intake import Intake
+from mqdelay.backends.rabbitmq.bridge.orders import Order, read_order
+from mqdelay.backends.rabbitmq.topology.wire import Unreadable
+from tests.support import eventually
+from tests.targets import with_options
+from tests.targets.rabbitmq import LADDERS
+
+everywhere = pytest.mark.targets(*LADDERS)
+once = pytest.mark.targets("rabbitmq-4.3")
+
+
+async def bridge(site):
+    return (await site.client())._session.backend.bridge(Forwarding("events", "keep", "delayed"))
+
+
+def counts(bridging):
+    return {count.event: count.messages for count in bridging.counts()}
+
+
+@pytest.fixture
+async def got(theirs):
+    return await theirs.listen(await theirs.exchange())
+
+
+async def put(theirs, key, body, delay, **options):
+    await theirs.publish("delayed", body, delay=delay, headers={"x-delay-key": key}, **options)
+
+
+async def cancel(theirs, key):
+    await theirs.publish("delayed", b"cancel", "any", headers={"x-delay-cancel": key})
+
+
+@pytest.mark.parametrize(
+    ("headers", "order"),
+    [
+        ({"x-delay-key": 7, "x-delay": 5}, Order("7", 5)),
+        ({"x-delay-key": 7.0, "x-delay-cancel": False}, Order("7", 0)),
+        ({"x-delay-key": b"a", "x-delay-cancel": "false"}, Order("a", 0)),
+        ({"x-delay-key": None, "x-delay-cancel": None}, Order(None, 0)),
+        ({"x-delay-cancel": 1}, Order("1", None)),
+        ({"x-delay-cancel": "a", "x-delay": "junk"}, Order("a", None)),
+        *(({"x-delay-key": "a", "x-delay-cancel": yes}, Order("a", None)) for yes in (True, "true", 1, "a")),
+        ({"x-delay-cancel": True}, None),
+        ({"x-delay-key": "a", "x-delay-cancel": "b"}, None),
+        *(({"x-delay-key": key}, None) for key in ("", "k" * 256, True, 1.5, [1], b"\xff")),
+        ({"x-delay-key": "a", "x-delay": 900 * 86_400_000}, None),
+    ],
+)
+def test_the_headers_are_read_as_clients_write_them(headers, order):
+    if order:
+        assert read_order(headers) == order
+    else:
+        with pytest.raises(Unreadable):
+            read_order(headers)
+
+
+@everywhere
+async def test_a_key_is_replaced_and_cancelled_in_order(site, theirs, got):
+    async with await bridge(site) as bridging:
+        started = time.time()
+        await put(theirs, "replaced", b"old", 500)
+        await put(theirs, "replaced", b"new", 900, correlation_id="c")
+        await put(theirs, 7, b"cancelled", 500)
+        await cancel(theirs, "7")
+        await cancel(theirs, "again")
+        await put(theirs, "again", b"again", 0)
+        assert await got.wait_for(2) == [b"again", b"new"]
+        assert bridging.healthy
+    [new] = [message for message in got if message.body == b"new"]
+    assert got.times[b"new"] >= started + 0.9
+    assert (new.exchange, new.routing_key, new.correlation_id) == ("events", "order", "c")
+    assert (new.headers["x-delay-key"], new.headers["x-delay"]) == ("replaced", -900)
+
+
+@once
+async def test_a_cancel_holds_though_no_bridge_ran_until_after_the_due_time(site, theirs, got):
+    async with await bridge(site) as first:
+        await put(theirs, "7", b"cancelled", 2000)
+        await put(theirs, "8", b"wanted", 2100)
+        await eventually(lambda: counts(first)["delayed"] == 2)
+    await cancel(theirs, "7")
+    await theirs.wait_for_depth("mqdelay.bridge.delayed", 3)
+    async with await bridge(site) as second:
+        await eventually(lambda: counts(second)["withdrawn"] == 1)
+        assert await got.wait_for(1) == [b"wanted"]
+
+
+@everywhere
+async def test_order_survives_bridges_that_die_holding_messages(site, theirs, got, monkeypatch):
+    async with await bridge(site) as first:
+        await cancel(theirs, "first")
+        await eventually(lambda: counts(first)["cancels"])
+    for step in range(5):
+        await asyncio.gather(*(put(theirs, key, b"%d.%d" % (key, step), 0) for key in range(40)))
+        await asyncio.gather(*(cancel(theirs, key) for key in range(40) if step < 4 or key % 2))
+    await theirs.wait_for_depth("mqdelay.bridge.delayed", 380)
+
+    for _ in range(2):
+        with monkeypatch.context() as patch:
+            held = []
+            patch.setattr(Intake, "_receive", lambda _, received, held=held: held.append(received))
+            async with await bridge(site):
+                await eventually(lambda held=held: len(held) == 256)
+    async with await bridge(site):
+        await got.wait_for(20)
+        await put(theirs, "last", b"last", 200)
+        assert await got.wait_for(21) == sorted([b"last", *(b"%d.4" % key for key in range(0, 40, 2))])
+
+
+@once
+async def test_the_commands_work_on_a_bridges_keys(site, server, theirs, got, command):
+    mq = await site.client(with_options(site.url, management=server.management_url))
+    async with await bridge(site) as bridging:
+        await put(theirs, "far", b"far", 3_600_000, message_id="m")
+        await eventually(lambda: counts(bridging)["delayed"])
+        [far] = await Admin(mq).waiting()
+        assert (far.topic, far.key, far.id) == ("delayed", "far", "m")
+        await command("cancel", "delayed", "--key", "far")
+        assert await Admin(mq).waiting() == []
+
+        await put(theirs, "cancelled", b"cancelled", 2000)
+        await put(theirs, "moved", b"moved", 2000)
+        await eventually(lambda: counts(bridging)["delayed"] == 3)
+        await mq.cancel("delayed", key="cancelled")
+        receipt = await mq.reschedule("delayed", key="moved", delay="2500ms")
+        assert await got.wait_for(1) == [b"moved"]
+        assert got.times[b"moved"] >= receipt.due_at.timestamp()
