@@ -9,8 +9,11 @@ import pytest
 from harness.proxy import Proxy
 from mqdelay import Limit, Outgoing, Retry, Topic, Worker
 from mqdelay.admin import Admin
+from tests.adoption.test_bridge import bridge
+from tests.adoption.theirs import Theirs
 from tests.operations.helpers import kill
 from tests.support import Recorder, declare, eventually
+from tests.targets import with_options
 from tests.web.helpers import Visitor
 
 on_each_kind = pytest.mark.targets("memory", "sqlite", "postgres", "redis", "rabbitmq-4.3")
@@ -379,3 +382,35 @@ async def test_a_change_leads_back_to_the_same_page_unless_it_is_empty(mq, visit
     assert [label for label, _ in page.links if label.startswith("k")] == ["k51"]
     page = await (await page.follow("k51")).press("Yes, cancel it")
     assert "k1" in dict(page.links) and page.response.url.params["topic"] == "order"
+
+
+@on_rabbitmq
+async def test_the_backlog_of_a_bridge_that_has_stopped(site, visit):
+    theirs = await Theirs.on(site)
+    await theirs.exchange()
+    async with await bridge(site):
+        pass
+    await theirs.publish("delayed", b"1", delay=1000)
+
+    async def shows_it():
+        return "From delayed No bridge is reading Published, and not yet delayed 1" in (await visit()).text
+
+    await eventually(shows_it)
+
+
+@on_rabbitmq
+async def test_without_the_api_the_rungs_are_not_counted_for_each_refresh(site, mq):
+    await declare(mq)
+    admin = Admin(await site.client(with_options(site.url, management="off")))
+    assert (await admin.stats("a", "order", estimate=True)).waiting == 0
+    await mq.publish_many([Outgoing("order", 1, delay="1h"), Outgoing("order", 2)])
+
+    async def counts_the_ready_one():
+        stats = await admin.stats("a", "order", estimate=True)
+        return stats.groups[0].ready and stats
+
+    stats = await eventually(counts_the_ready_one)
+    assert (stats.waiting, "5 minutes old" in stats.note) == (0, True)
+    assert (await admin.stats("a", "order")).waiting == 1
+    findings = await admin.doctor("a", "order")
+    assert any("1 message (due, cancelled or postponed)" in finding.text for finding in findings)
