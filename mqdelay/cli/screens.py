@@ -46,6 +46,13 @@ def stats_screen(stats: Stats) -> RenderableType:
         **({"(unsorted)": stats.unsorted} if stats.unsorted else {}),
     }:
         parts.append(_bars("with no group to go to", parked))
+    if stats.bridges:
+        parts.append(_heading("Bridge backlog", stats.bridge_backlog))
+        for queue in stats.bridges:
+            idle = ", and no bridge is reading" if queue.readers == 0 else ""
+            parts.append(
+                Text.assemble(f"  {queue.side} ", _text(queue.exchange), ": ", _count(queue.backlog), idle)
+            )
     if stats.kept != 0:
         parts.append(_heading("Kept", stats.kept))
     if stats.kept_by_kind:
