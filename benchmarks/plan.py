@@ -98,6 +98,8 @@ PARTS = {
         Step("dead-letters", [f"mqdelay-admin{server}" for server in ("", "-redis", "-postgres", "-sqlite")]),
         Step("many-topics", ["mqdelay-topics", "mqdelay-topics-released"], runs=3),
         Step("bridge", ["mqdelay-bridge"]),
+        Step("plugin-import", ["mqdelay-bridge"]),
+        Step("bridge-keyed", ["mqdelay-bridge"]),
         Step("rocketmq-burst", ["mqdelay-rocketmq", "rocketmq-client"], runs=3),
         Step("rocketmq-burst-x10", ["mqdelay-rocketmq"]),
     ],
