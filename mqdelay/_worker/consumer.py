@@ -17,7 +17,7 @@ from mqdelay._model.envelope import Inbox
 from mqdelay._model.errors import MqdelayError
 from mqdelay._model.hooks import Hook
 from mqdelay._runtime.read_ahead import LONGEST_WAIT_SECONDS, ReadAhead
-from mqdelay._runtime.supervision import Outage
+from mqdelay._runtime.supervision import BackgroundLoop, Outage
 from mqdelay._runtime.tasks import cancel_and_wait, start_task
 from mqdelay._worker.attempts import Attempts, NoTurn
 from mqdelay._worker.brakes import Brakes
@@ -26,7 +26,7 @@ from mqdelay._worker.early import EarlyJobs
 from mqdelay._worker.handler import Handler
 from mqdelay._worker.job import Job
 from mqdelay._worker.limiter import Limiter
-from mqdelay._worker.quarantine import Quarantine, count_interruptions
+from mqdelay._worker.quarantine import TURN_MS, Fate, Quarantine, count_interruptions
 from mqdelay._worker.settling import Settler
 from mqdelay._worker.stalls import StallWatch
 from mqdelay._worker.ticker import Ticker
@@ -59,10 +59,17 @@ class Consumer:
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()
         self._task_name = f"mqdelay {handler}"
-        self._quarantine = Quarantine.join(self)
+        self._quarantine = Quarantine.join()
+        self._interrupted: list[Job] = []
+        self._screening = BackgroundLoop(
+            f"suspects of {handler}", self._screen, done=lambda: not self._interrupted
+        )
+        self._held_up = BackgroundLoop(
+            f"dispatch of {handler}", self._dispatch_later, done=lambda: not self._is_held_up()
+        )
         self._read_ahead = ReadAhead(handler.concurrency)
         self._subscription: Subscription | None = None
-        self._early = EarlyJobs(session.clock, self.enqueue)
+        self._early = EarlyJobs(session.clock, self._enqueue)
         self._waiting: deque[Job] = deque()
         self._waiting_bytes = 0
         self._running: dict[Job, asyncio.Task[None]] = {}
@@ -80,7 +87,7 @@ class Consumer:
                 exact=timers is not self._loop,
                 read=self._attempts.read,
                 admit=self._queue_for_a_slot,
-                overflow=partial(self.put_back, late=True),
+                overflow=partial(self._put_back, late=True),
                 resize=self._resize,
             )
         spacing = self._limiter.spacing if self._limiter else 0
@@ -120,8 +127,8 @@ class Consumer:
                 with suppress(TimeoutError):
                     async with asyncio.timeout_at(grace_ends + timeout / 4):
                         await self._subscription.stop()
-            for job in self.adopt(self._quarantine.withdraw(self)):
-                self.put_back(job)
+            for job in self._adopt(self._take_interrupted()):
+                self._put_back(job)
             self._put_back_waiting()
             finishing = start_task(self._wait_for_tasks(grace_ends), self._task_name)
             await asyncio.wait([finishing, self._hurried], return_when=asyncio.FIRST_COMPLETED)
@@ -132,7 +139,8 @@ class Consumer:
     def end_grace(self) -> None:
         self._hurried.cancel()
 
-    def adopt(self, jobs: list[Job]) -> list[Job]:
+    def _adopt(self, jobs: list[Job]) -> list[Job]:
+        """Give each job here whose delivery was lost its new one, and return the other arrivals."""
         lost: defaultdict[Hashable, list[Job]] = defaultdict(list)
         unstarted = [*self._early.timers, *self.waiting_for_a_turn, *self._waiting]
         for job in [*unstarted, *self._settler.remembered, *self._running]:
@@ -148,9 +156,9 @@ class Consumer:
             self._settler.settle_remembered(job)
         return strangers
 
-    def enqueue(self, job: Job, *, first: bool = False) -> None:
+    def _enqueue(self, job: Job, *, first: bool = False) -> None:
         if self.stopping or not self.brakes.released:
-            self.put_back(job)
+            self._put_back(job)
         elif self._early.hold(job):
             self._fit_early(len(job.delivery.envelope.body))
         elif self._limiter:
@@ -179,7 +187,7 @@ class Consumer:
         size = len(job.delivery.envelope.body)
         self._waiting_bytes += size
         (self._waiting.appendleft if first else self._waiting.append)(job)
-        self.dispatch()
+        self._dispatch()
         if self._waiting:
             if self._read_ahead.note_waiting(self._waiting_bytes, size):
                 self._resize()
@@ -187,7 +195,7 @@ class Consumer:
                 LONGEST_WAIT_SECONDS, self._check_wait
             )
 
-    def put_back(self, job: Job, wait_ms: int = 0, *, late: bool = False) -> asyncio.Task[None]:
+    def _put_back(self, job: Job, wait_ms: int = 0, *, late: bool = False) -> asyncio.Task[None]:
         """Replacing a message with itself, unlike letting it go, does not count as an interruption.
 
         With `late`, the wait shows as lateness.
@@ -200,18 +208,47 @@ class Consumer:
             successor = successor.moved_to(max(successor.due_ms, self.session.clock.due_after(wait_ms)))
         return self._settler.replace(job, successor)
 
-    def dispatch(self) -> None:
+    def _dispatch(self) -> None:
         while self._waiting and self._may_start(self._waiting[0]):
             self._start(self._take_waiting())
+        if self._is_held_up():
+            self._held_up.start()
+
+    def _is_held_up(self) -> bool:
+        return bool(self._waiting) and not self._quarantine.allows(self._waiting[0])
+
+    async def _dispatch_later(self) -> None:
+        await self._quarantine.wait_until_unpaused()
+        self._dispatch()
 
     def _receive(self, delivery: Delivery) -> None:
         job = Job(delivery, count_interruptions(delivery, self._subscribed_ms), time.monotonic())
         if not job.interruptions:
-            self.enqueue(job)
+            self._enqueue(job)
         elif not self.stopping:
-            self._quarantine.receive(self, job)
-        elif self.adopt([job]):
-            self.enqueue(job)
+            self._interrupted.append(job)
+            self._screening.start()
+        elif self._adopt([job]):
+            self._enqueue(job)
+
+    def _take_interrupted(self) -> list[Job]:
+        jobs, self._interrupted = self._interrupted, []
+        return jobs
+
+    async def _screen(self) -> None:
+        await self._quarantine.gather()
+        jobs, suspects = self._adopt(self._take_interrupted()), []
+        for job, fate in zip(jobs, await self._quarantine.judge(jobs), strict=True):
+            if fate is Fate.RUN:
+                self._enqueue(job)
+            elif fate is Fate.RUN_AS_SUSPECT:
+                suspects.append(job)
+            else:
+                self._quarantine.note_leaving(self._put_back(job, 0 if fate is Fate.PUT_BACK else TURN_MS))
+        if suspects:
+            await self._quarantine.wait_for_the_rest()
+        for job in suspects:
+            self._enqueue(job, first=True)
 
     def _fit_early(self, last_size: int) -> None:
         """Messages that are not due yet must neither keep a free slot empty nor fill the memory."""
@@ -235,7 +272,7 @@ class Consumer:
     def _thread_freed(self) -> None:
         self._no_threads.end()
         self._resize()
-        self.dispatch()
+        self._dispatch()
 
     def _started(self) -> list[Delivery]:
         """Safe on any thread."""
@@ -280,7 +317,7 @@ class Consumer:
             had_turn = False
         except asyncio.CancelledError:
             if not self.stopping:  # At shutdown, `_close` gives it back.
-                self.put_back(job)
+                self._put_back(job)
             raise
         else:
             seconds = time.monotonic() - started
@@ -291,8 +328,8 @@ class Consumer:
             self._running.pop(job, None)
             self._forget(job)
             if not had_turn:
-                self.enqueue(job, first=True)
-            self.dispatch()
+                self._enqueue(job, first=True)
+            self._dispatch()
             if self._spare_threads and self.out_of_threads:
                 self._no_threads.begin("all of its threads are in attempts that timed out and never ended")
 
@@ -328,7 +365,7 @@ class Consumer:
         waiting = [self._take_waiting() for _ in range(len(self._waiting))]
         limited = self._limiter.take_all() if self._limiter else []
         for job in [*waiting, *limited, *self._early.take_all()]:
-            self.put_back(job)
+            self._put_back(job)
 
     async def _wait_for_tasks(self, deadline: float) -> None:
         while (tasks := self._unfinished_tasks()) and (left := deadline - self._loop.time()) > 0:
@@ -338,6 +375,7 @@ class Consumer:
         return [task for task in [*self._settler.tasks, *self._running.values()] if not task.done()]
 
     async def _close(self, began: float, timeout: float) -> None:
+        await self._screening.wait(timeout / 4)  # It puts back the jobs that it has in hand.
         await self._cancel_handlers(min(_SECONDS_TO_CANCEL, timeout / 4))
         await self._wait_for_tasks(began + timeout * _SHARE_FOR_GIVING_BACK)
         for task in self._unfinished_tasks():
@@ -349,7 +387,9 @@ class Consumer:
         await self._wait_for_tasks(began + timeout)
         await self._wait_for_threads(began + timeout)
         await self.watch.close()
-        await self._quarantine.leave(self)
+        await self._screening.stop()
+        await self._held_up.stop()
+        await self._quarantine.leave()
         await self.brakes.close()  # Last, so that the next leader starts nothing beside these handlers.
         self._settler.close()
         for timer in [self._wait_check, *self._early.timers.values()]:
@@ -381,4 +421,4 @@ class Consumer:
         for job, task in unfinished.items():
             self._forget(job)
             if task.cancelled() or not task.done():
-                self.put_back(job)
+                self._put_back(job)

@@ -9,12 +9,14 @@ does not count against them. A message that is still being interrupted after tha
 import asyncio
 import logging
 import math
+import sys
 import time
-from typing import Protocol
+from enum import Enum, auto
+from itertools import chain
 from weakref import WeakValueDictionary
 
 from mqdelay._contract.delivery import Delivery
-from mqdelay._runtime.supervision import BackgroundLoop
+from mqdelay._runtime.batching import Batcher
 from mqdelay._worker.job import Job
 
 _log = logging.getLogger("mqdelay")
@@ -23,7 +25,7 @@ _log = logging.getLogger("mqdelay")
 _SUSPECT, _PRIME_SUSPECT, FATAL_INTERRUPTIONS = 3, 5, 7
 _BENEFIT_OF_THE_DOUBT = 4
 _GROWTH_PER_SECOND = 4
-_TURN_MS = 1000
+TURN_MS = 1000
 # Lets the last acks leave, and the other suspects arrive, before the process may die.
 _SETTLE_SECONDS = 0.05
 _PUTTING_BACK_SECONDS = 2.0
@@ -32,13 +34,13 @@ _PAUSE_SECONDS_PER_HUNT = 4.0
 _SECONDS_BETWEEN_HUNTS = 60.0
 
 
-class Member(Protocol):
-    def adopt(self, jobs: list[Job]) -> list[Job]:
-        """Take over the deliveries of messages that it still has, and return the other jobs."""
-
-    def enqueue(self, job: Job, *, first: bool = False) -> None: ...
-    def put_back(self, job: Job, wait_ms: int = 0) -> asyncio.Task[None]: ...
-    def dispatch(self) -> None: ...
+class Fate(Enum):
+    RUN = auto()
+    RUN_AS_SUSPECT = auto()
+    """Ahead of the others, once `wait_for_the_rest` has returned."""
+    PUT_BACK = auto()
+    WAIT_ON_SERVER = auto()
+    """For `TURN_MS`."""
 
 
 def count_interruptions(delivery: Delivery, subscribed_ms: int) -> int:
@@ -56,34 +58,54 @@ class Quarantine:
     """Sorts the messages that have been interrupted. A loop's consumers share it, since they die together."""
 
     def __init__(self) -> None:
-        self._members: set[Member] = set()
-        self._arrivals: dict[Member, list[Job]] = {}
+        self._consumers = 0
+        self._gathering: asyncio.Future[None] | None = None
+        self._judging = Batcher(self._judge_together, "quarantine", limit=sys.maxsize)
+        self._leaving: set[asyncio.Task[None]] = set()
         self._admitted: set[Job] = set()
-        self._sorting = BackgroundLoop("quarantine", self._sort, done=lambda: not self._arrivals)
         self._hunt_began = self._last_suspect_at = self._convicted_at = -math.inf
         self._pause_left = 0.0
         self._pause: asyncio.TimerHandle | None = None
+        self._unpaused = asyncio.Event()
 
     @classmethod
-    def join(cls, member: Member) -> "Quarantine":
+    def join(cls) -> "Quarantine":
         quarantine = _by_loop.setdefault(asyncio.get_running_loop(), cls())
-        quarantine._members.add(member)
+        quarantine._consumers += 1
         return quarantine
 
-    async def leave(self, member: Member) -> None:
-        self._members.discard(member)
-        if not self._members:
-            await self._sorting.stop()
+    async def leave(self) -> None:
+        self._consumers -= 1
+        if not self._consumers:
+            await self._judging.close()
             self._admitted.clear()  # Any that were about to start would shut out the next worker's.
             self._resume()
 
-    def receive(self, member: Member, job: Job) -> None:
-        self._arrivals.setdefault(member, []).append(job)
-        self._sorting.start()
+    async def gather(self) -> None:
+        """Returns to every consumer at once, so that the messages of one crash are judged together."""
+        if self._gathering is None or self._gathering.done():
+            loop = asyncio.get_running_loop()
+            self._gathering = loop.create_future()
+            loop.call_later(_SETTLE_SECONDS, self._gathering.set_result, None)
+        await asyncio.shield(self._gathering)
 
-    def withdraw(self, member: Member) -> list[Job]:
-        """Hand back a member's jobs that have not been sorted."""
-        return self._arrivals.pop(member, [])
+    async def judge(self, jobs: list[Job]) -> list[Fate]:
+        return await self._judging.submit(jobs)
+
+    def note_leaving(self, putting_back: asyncio.Task[None]) -> None:
+        self._leaving.add(putting_back)
+        putting_back.add_done_callback(self._leaving.discard)
+
+    async def wait_for_the_rest(self) -> None:
+        """A crash would count against the messages that are still on their way back to the server."""
+        await asyncio.sleep(0)  # The other consumers have yet to act on their verdicts.
+        if self._leaving:
+            await asyncio.wait(self._leaving, timeout=_PUTTING_BACK_SECONDS)
+            await asyncio.sleep(_SETTLE_SECONDS)
+
+    async def wait_until_unpaused(self) -> None:
+        if self._pause:
+            await self._unpaused.wait()
 
     def allows(self, job: Job) -> bool:
         return self._pause is None or job in self._admitted
@@ -95,30 +117,24 @@ class Quarantine:
             if not self._admitted:
                 self._resume()
 
-    async def _sort(self) -> None:
-        await asyncio.sleep(_SETTLE_SECONDS)
-        arrivals, self._arrivals = self._arrivals, {}
-        jobs = [(member, job) for member, batch in arrivals.items() for job in member.adopt(batch)]
-        admitted, putting_back = [], []
-        for member, job in sorted(jobs, key=lambda pair: -pair[1].interruptions):
-            if job.interruptions >= FATAL_INTERRUPTIONS:
-                self._convicted_at = time.monotonic()
-            if not _SUSPECT <= job.interruptions < FATAL_INTERRUPTIONS:
-                member.enqueue(job)
-            elif self._is_cleared(job):
-                job.interruptions = _PRIME_SUSPECT - 1
-                putting_back.append(member.put_back(job))
-            elif self._admit(job):
-                admitted.append((member, job))
-            else:
-                # A broker pushes it back even to a loop that the culprit blocks. That must not convict it.
-                job.interruptions = min(job.interruptions, _PRIME_SUSPECT)
-                putting_back.append(member.put_back(job, _TURN_MS))
-        if admitted and putting_back:
-            await asyncio.wait(putting_back, timeout=_PUTTING_BACK_SECONDS)
-            await asyncio.sleep(_SETTLE_SECONDS)
-        for member, job in admitted:
-            member.enqueue(job, first=True)
+    async def _judge_together(self, batches: list[list[Job]]) -> list[list[Fate]]:
+        jobs = sorted(chain(*batches), key=lambda job: -job.interruptions)
+        fates = {job: self._judge(job) for job in jobs}
+        return [[fates[job] for job in batch] for batch in batches]
+
+    def _judge(self, job: Job) -> Fate:
+        if job.interruptions >= FATAL_INTERRUPTIONS:
+            self._convicted_at = time.monotonic()
+        if not _SUSPECT <= job.interruptions < FATAL_INTERRUPTIONS:
+            return Fate.RUN
+        if self._is_cleared(job):
+            job.interruptions = _PRIME_SUSPECT - 1
+            return Fate.PUT_BACK
+        if self._admit(job):
+            return Fate.RUN_AS_SUSPECT
+        # RabbitMQ delivers it again even while the culprit blocks the loop. That crash must not convict it.
+        job.interruptions = min(job.interruptions, _PRIME_SUSPECT)
+        return Fate.WAIT_ON_SERVER
 
     def _is_cleared(self, job: Job) -> bool:
         """Once a culprit is found, the other prime suspects need not run one at a time."""
@@ -148,6 +164,7 @@ class Quarantine:
 
     def _pause_others(self) -> None:
         if self._pause is None and self._pause_left > 0:
+            self._unpaused.clear()
             self._pause = asyncio.get_running_loop().call_later(self._pause_left, self._resume)
 
     def _resume(self) -> None:
@@ -155,8 +172,7 @@ class Quarantine:
             self._pause_left = self._pause.when() - asyncio.get_running_loop().time()
             self._pause.cancel()
             self._pause = None
-            for member in self._members:
-                member.dispatch()
+            self._unpaused.set()
 
 
 _by_loop: WeakValueDictionary[asyncio.AbstractEventLoop, Quarantine] = WeakValueDictionary()
