@@ -45,7 +45,7 @@ _SECONDS_TO_NOTICE_SHUTDOWN = 0.1
 _SECONDS_THAT_A_KEY_CHECK_HOLDS = 0.05
 
 
-class Flow(Protocol):
+class Intake(Protocol):
     """What an attempt needs of its consumer."""
 
     stopping: bool
@@ -71,7 +71,7 @@ class Attempts:
         hooks: Sequence[Hook],
         threads: ThreadCalls | None,
         ticker: Ticker | None,
-        flow: Flow,
+        flow: Intake,
     ) -> None:
         self._flow = flow
         self._handler = handler

@@ -28,7 +28,7 @@ from mqdelay._worker.job import Job
 from mqdelay._worker.limiter import Limiter
 from mqdelay._worker.quarantine import TURN_MS, Fate, Quarantine, count_interruptions
 from mqdelay._worker.settling import Settler
-from mqdelay._worker.stalls import StallWatch
+from mqdelay._worker.stalls import AttemptWatch
 from mqdelay._worker.ticker import Ticker
 
 _log = logging.getLogger("mqdelay")
@@ -54,7 +54,7 @@ class Consumer:
             self._threads = ThreadCalls(executor, self._thread_freed)
         self._settler = Settler(handler)
         self._attempts = Attempts(handler, client, hooks, self._threads, ticker, self)
-        self.watch = StallWatch(handler, lambda: list(self._running), self._has_backlog)
+        self.watch = AttemptWatch(handler, lambda: list(self._running), self._has_backlog)
         self.inbox = Inbox(handler.group, handler.topic.name)
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()

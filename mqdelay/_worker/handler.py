@@ -8,7 +8,7 @@ from mqdelay._model.topic import Topic
 from mqdelay._worker.limit import Limit
 from mqdelay._worker.message import Message
 from mqdelay._worker.retry_waits import RetryWaits
-from mqdelay._worker.schedule import Schedule
+from mqdelay._worker.schedule import Recurrence
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ class Handler:
     concurrency: int
     timeout: float | None
     on_dead: OnDead[Any] | None
-    schedule: Schedule | None
+    schedule: Recurrence | None
     limits: tuple[Limit, ...]
 
     def __str__(self) -> str:

@@ -16,7 +16,7 @@ _CRON_FIELDS = 5
 _CRON_FORM = "a cron line is minute, hour, day of month, month and day of week, as in '0 9 * * MON-FRI'"
 
 
-class Schedule(Protocol):
+class Recurrence(Protocol):
     def next_after(self, time_ms: int) -> int:
         """The first tick that is strictly later."""
 
@@ -44,7 +44,7 @@ class Cron:
         return next(tick_ms for tick_ms in ticks if tick_ms > time_ms)
 
 
-def read_schedule(schedule: Duration, tz: str | ZoneInfo | timezone | None) -> Schedule:
+def read_schedule(schedule: Duration, tz: str | ZoneInfo | timezone | None) -> Recurrence:
     if callable(schedule):
         raise InvalidArgument('give a schedule, as in @worker.every("5m")')
     try:

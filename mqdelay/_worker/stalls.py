@@ -22,7 +22,7 @@ STUCK_SECONDS = 300.0
 _LOOKS_UNTIL_STUCK = 60
 
 
-class StallWatch:
+class AttemptWatch:
     """Watches one handler's attempts. `has_backlog` asks the server whether messages are ready for it."""
 
     def __init__(
@@ -103,7 +103,7 @@ class StallWatch:
 
 
 @contextmanager
-def watching(watches: Sequence[StallWatch]) -> Iterator[None]:
+def watching(watches: Sequence[AttemptWatch]) -> Iterator[None]:
     stopped = threading.Event()
 
     def watch() -> None:

@@ -26,7 +26,7 @@ from mqdelay._model.outgoing import Outgoing
 from mqdelay._model.periodic import tick_id
 from mqdelay._runtime.supervision import BackgroundLoop, Outage
 from mqdelay._worker.handler import Handler
-from mqdelay._worker.schedule import Schedule
+from mqdelay._worker.schedule import Recurrence
 
 _log = logging.getLogger("mqdelay")
 
@@ -46,7 +46,7 @@ class Ticker:
     """One worker's part in one periodic job."""
 
     def __init__(
-        self, handler: Handler, schedule: Schedule, session: Session, is_paused: Callable[[], bool]
+        self, handler: Handler, schedule: Recurrence, session: Session, is_paused: Callable[[], bool]
     ) -> None:
         self._is_paused = is_paused
         self._handler = handler

@@ -28,7 +28,7 @@ from mqdelay._worker.handler import Handler, OnDead
 from mqdelay._worker.limit import Limit, as_limits, check_concurrency
 from mqdelay._worker.message import Message
 from mqdelay._worker.retry_waits import DEFAULT_RETRIES, Exponential, as_retry_waits
-from mqdelay._worker.schedule import Schedule, read_schedule
+from mqdelay._worker.schedule import Recurrence, read_schedule
 from mqdelay._worker.stalls import watching
 from mqdelay._worker.ticker import Ticker
 
@@ -198,7 +198,7 @@ class Worker:
         concurrency: int | None,
         timeout: Duration | None,
         on_dead: OnDead[Any] | None,
-        schedule: Schedule | None,
+        schedule: Recurrence | None,
         limits: tuple[Limit, ...],
     ) -> Registrar[Any]:
         retry_waits = as_retry_waits(retry)

@@ -15,11 +15,13 @@ from mqdelay._client.capture import Capture, OutboxWrite
 from mqdelay._contract.address import Address
 from mqdelay._runtime.coroutines import run_inline
 from mqdelay.backends.registry import module_for
-from mqdelay.outbox._drivers import Asyncpg, Django, Driver, SQLAlchemy
+from mqdelay.outbox._drivers import Asyncpg, DatabaseDriver, Django, SQLAlchemy
 from mqdelay.outbox._table import MySQLTable, Table
 
 
-async def watch_for_commit(capture: Capture, driver: Driver, table: Table, write: OutboxWrite) -> None:
+async def watch_for_commit(
+    capture: Capture, driver: DatabaseDriver, table: Table, write: OutboxWrite
+) -> None:
     """Arrange for `write` to be marked once its transaction has committed."""
     with capture.lock:
         capture.writes.append(write)
@@ -108,7 +110,7 @@ def _watch_django(capture: Capture, connection: Any, write: OutboxWrite) -> None
         capture.polls[write] = poll
 
 
-async def _watch_mysql(capture: Capture, driver: Driver, table: Table, write: OutboxWrite) -> None:
+async def _watch_mysql(capture: Capture, driver: DatabaseDriver, table: Table, write: OutboxWrite) -> None:
     """mysqlclient forgets its password, so no second connection can look. `commit` itself has to."""
     connection, marker = driver.connection, secrets.token_hex(16)
     await driver.execute(table.insert_marker(marker))
@@ -144,7 +146,7 @@ class _Markers:
                 self.writes.pop(marker).committed = committed
 
 
-async def _leave_marker(capture: Capture, driver: Driver, table: Table, write: OutboxWrite) -> None:
+async def _leave_marker(capture: Capture, driver: DatabaseDriver, table: Table, write: OutboxWrite) -> None:
     marker = secrets.token_hex(16)
     take: partial[dict[str, bool]]
     if driver.database == "sqlite":
@@ -196,7 +198,7 @@ def _among(table: str, markers: list[str]) -> str:
     return f"FROM {table} WHERE id IN ({', '.join(map(repr, markers))})"
 
 
-def _conninfo(driver: Driver) -> str:
+def _conninfo(driver: DatabaseDriver) -> str:
     """How to reach the database again, after the app has closed its connection or given it back to a pool."""
     from psycopg.conninfo import make_conninfo
 

@@ -19,7 +19,7 @@ Rows: TypeAlias = Sequence[Sequence[Any]]
 _NO_SUCH_SAVEPOINT = 1305
 
 
-class Driver(ABC):
+class DatabaseDriver(ABC):
     database = "postgresql"
     """As in `TABLES`. With SQLAlchemy, it is known once the transaction is joined."""
     placeholder = "%s"
@@ -60,7 +60,7 @@ class Driver(ABC):
         return True
 
 
-class _CursorDriver(Driver):
+class _CursorDriver(DatabaseDriver):
     @abstractmethod
     def _cursor(self) -> Any:
         """One that ignores the caller's cursor and row factories."""
@@ -128,7 +128,7 @@ class Django(_CursorDriver):
         return self.connection.cursor()
 
 
-class SQLAlchemy(Driver):
+class SQLAlchemy(DatabaseDriver):
     """Takes a `Session` or a `Connection`. A session has a new connection for each transaction."""
 
     @property
@@ -157,7 +157,7 @@ class SQLAlchemy(Driver):
         self._current.exec_driver_sql(statement, [tuple(row) for row in rows])
 
 
-class Script(Driver):
+class PrintedDdl(DatabaseDriver):
     """What `op.get_bind()` gives under `alembic upgrade --sql`. It prints statements, and cannot run them."""
 
     def __init__(self, connection: Any, beside: object = None) -> None:
@@ -177,7 +177,7 @@ class Script(Driver):
         raise NotImplementedError
 
 
-class AsyncPsycopg(Driver):
+class AsyncPsycopg(DatabaseDriver):
     async def join_transaction(self) -> bool:
         return _has_libpq_transaction(self.connection)
 
@@ -196,7 +196,7 @@ class AsyncPsycopg(Driver):
         return AsyncCursor(self.connection, row_factory=rows.tuple_row)
 
 
-class Asyncpg(Driver):
+class Asyncpg(DatabaseDriver):
     placeholder = "${}"
 
     async def join_transaction(self) -> bool:
@@ -209,18 +209,18 @@ class Asyncpg(Driver):
         await self.connection.executemany(statement, rows)
 
 
-_PLAIN: dict[tuple[str, str], type[Driver]] = {
+_PLAIN: dict[tuple[str, str], type[DatabaseDriver]] = {
     ("sqlite3", "Connection"): SQLite,
     ("psycopg", "Connection"): Psycopg,
     ("psycopg2.extensions", "connection"): Psycopg2,
     ("pymysql.connections", "Connection"): PyMySQL,
     ("MySQLdb.connections", "Connection"): MySQLClient,
-    ("sqlalchemy.engine.mock", "MockConnection"): Script,
+    ("sqlalchemy.engine.mock", "MockConnection"): PrintedDdl,
     ("sqlalchemy.orm", "Session"): SQLAlchemy,
     ("sqlalchemy.engine", "Connection"): SQLAlchemy,
     ("django.db.backends.base.base", "BaseDatabaseWrapper"): Django,
 }
-_ASYNC: dict[tuple[str, str], type[Driver]] = {
+_ASYNC: dict[tuple[str, str], type[DatabaseDriver]] = {
     ("psycopg", "AsyncConnection"): AsyncPsycopg,
     ("asyncpg", "Connection"): Asyncpg,
     ("sqlalchemy.ext.asyncio", "AsyncSession"): SQLAlchemy,
@@ -229,7 +229,7 @@ _ASYNC: dict[tuple[str, str], type[Driver]] = {
 _SESSIONS = [("sqlalchemy.orm", "Session"), ("sqlalchemy.ext.asyncio", "AsyncSession")]
 
 
-def driver_for(connection: Any, *, is_async: bool, beside: object = None) -> Driver:
+def driver_for(connection: Any, *, is_async: bool, beside: object = None) -> DatabaseDriver:
     """Ask for each write: what a proxy stands for depends on the thread or the task."""
     if _is_a(connection, "django.utils.connection", "ConnectionProxy"):
         connection = sys.modules["django.db"].connections[connection.alias]

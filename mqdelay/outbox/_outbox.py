@@ -18,7 +18,7 @@ from mqdelay._model.topic import Topic, as_topic
 from mqdelay._runtime.coroutines import run_inline
 from mqdelay.hooks import Hook
 from mqdelay.outbox._capture import watch_for_commit
-from mqdelay.outbox._drivers import Driver, SQLAlchemy, driver_for
+from mqdelay.outbox._drivers import DatabaseDriver, SQLAlchemy, driver_for
 from mqdelay.outbox._rows import Row
 from mqdelay.outbox._writing import check_supported, create, insert, prepare
 
@@ -48,7 +48,7 @@ class _BaseOutbox:
     def _clock(self) -> Clock:
         return capture.active.clock if capture.active else self._own_clock
 
-    def _driver(self) -> Driver:
+    def _driver(self) -> DatabaseDriver:
         return driver_for(self._connection, is_async=self._is_async, beside=self._beside)
 
     def _seal(self, message: Outgoing[Any]) -> Envelope:
@@ -61,10 +61,10 @@ class _BaseOutbox:
             raise InvalidArgument("give the new time as delay= or at=; delay='0s' means now")
         return Reschedule(as_topic(topic).name, to_key(key), due_time(delay, at, self._clock))
 
-    async def _create_with(self, driver: Driver) -> None:
+    async def _create_with(self, driver: DatabaseDriver) -> None:
         await create(driver, self._namespace)
 
-    async def _write_with(self, changes: Sequence[Change], driver: Driver) -> list[Receipt]:
+    async def _write_with(self, changes: Sequence[Change], driver: DatabaseDriver) -> list[Receipt]:
         table, info = await prepare(driver, self._namespace)
         for change in changes:
             if capture.active:
@@ -211,7 +211,7 @@ class AsyncOutbox(_BaseOutbox):
     async def _write(self, changes: Sequence[Change]) -> list[Receipt]:
         return await self._run(partial(self._write_with, changes))
 
-    async def _run(self, work: Callable[[Driver], Coroutine[Any, Any, T]]) -> T:
+    async def _run(self, work: Callable[[DatabaseDriver], Coroutine[Any, Any, T]]) -> T:
         driver = self._driver()
         if not isinstance(driver, SQLAlchemy):
             return await work(driver)

@@ -6,7 +6,7 @@ from mqdelay._client.capture import Cancel, Change
 from mqdelay._model.clock import Clock
 from mqdelay._model.errors import ConfigurationError, InvalidArgument, Unsupported
 from mqdelay._model.limits import DAY_MS
-from mqdelay.outbox._drivers import Driver, Rows, Script, mysql_code
+from mqdelay.outbox._drivers import DatabaseDriver, PrintedDdl, Rows, mysql_code
 from mqdelay.outbox._rows import Row, as_text
 from mqdelay.outbox._table import SCHEMA, TABLES, Info, MySQLTable, PostgresTable, SQLiteTable, Table
 
@@ -15,7 +15,7 @@ _MYSQL_NO_SUCH_TABLE = 1146
 _MYSQL_STATEMENT_BYTES = 1024 * 1024
 
 
-async def prepare(driver: Driver, namespace: str) -> tuple[Table, Info]:
+async def prepare(driver: DatabaseDriver, namespace: str) -> tuple[Table, Info]:
     """Join the caller's transaction, create or upgrade the table if need be, and check its version."""
     if not await driver.join_transaction():
         raise InvalidArgument(
@@ -38,11 +38,11 @@ async def prepare(driver: Driver, namespace: str) -> tuple[Table, Info]:
     return table, Info._make(map(as_text, found[0]))
 
 
-async def create(driver: Driver, namespace: str) -> None:
-    if not isinstance(driver, Script):
+async def create(driver: DatabaseDriver, namespace: str) -> None:
+    if not isinstance(driver, PrintedDdl):
         await driver.join_transaction()
     table = _table_for(driver, namespace)
-    if isinstance(driver, Script) or (
+    if isinstance(driver, PrintedDdl) or (
         isinstance(table, MySQLTable) and await _read_info(driver, table) is None
     ):
         for statement in table.create():
@@ -67,7 +67,7 @@ def check_supported(change: Change, info: Info, clock: Clock) -> None:
         )
 
 
-async def insert(driver: Driver, table: Table, rows: Sequence[Row]) -> None:
+async def insert(driver: DatabaseDriver, table: Table, rows: Sequence[Row]) -> None:
     if not isinstance(table, MySQLTable):
         marks = ", ".join(driver.placeholder.format(number + 1) for number in range(len(Row._fields)))
         await driver.execute_many(f"{table.insert} ({marks})", rows)
@@ -88,7 +88,7 @@ def _mysql_literal(value: str | bytes | int | None) -> str:
     return "NULL" if value is None else f"{value:d}"
 
 
-def _table_for(driver: Driver, namespace: str) -> Table:
+def _table_for(driver: DatabaseDriver, namespace: str) -> Table:
     if driver.database not in TABLES:
         raise InvalidArgument(
             f"the outbox needs PostgreSQL, MySQL, MariaDB or SQLite, not {driver.database}: "
@@ -97,7 +97,7 @@ def _table_for(driver: Driver, namespace: str) -> Table:
     return TABLES[driver.database](namespace)
 
 
-async def _read_info(driver: Driver, table: Table) -> Rows | None:
+async def _read_info(driver: DatabaseDriver, table: Table) -> Rows | None:
     """None unless both tables are there, and of this format. Someone may have dropped either."""
     if isinstance(table, PostgresTable):
         [(is_usable,)] = await driver.execute(table.is_usable)
@@ -115,7 +115,7 @@ async def _read_info(driver: Driver, table: Table) -> Rows | None:
         raise
 
 
-async def _create_in_savepoint(driver: Driver, table: Table) -> None:
+async def _create_in_savepoint(driver: DatabaseDriver, table: Table) -> None:
     await driver.execute("SAVEPOINT mqdelay")
     try:
         for statement in table.create():

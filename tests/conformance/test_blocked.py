@@ -11,7 +11,7 @@ from harness import Proxy
 from mqdelay import Outgoing, Unavailable
 from mqdelay._model.envelope import Inbox
 from mqdelay.admin import Admin
-from mqdelay.backends.leases.store import Exchange
+from mqdelay.backends.leases.store import Request
 from tests.support import Recorder, dead_letters, declare, eventually, wait_for_dead
 
 STORES = ("sqlite", "postgres", "redis")
@@ -105,7 +105,7 @@ async def test_only_a_worker_that_has_restarted_takes_two_lost_leases_for_crashe
 
 
 async def claim_for_a_moment(store):
-    return (await store.exchange(Exchange(Inbox("a", "order"), claims=1, lease_ms=1))).claimed
+    return (await store.exchange(Request(Inbox("a", "order"), claims=1, lease_ms=1))).claimed
 
 
 @pytest.mark.targets("postgres", "redis")
@@ -138,7 +138,7 @@ async def test_undoing_a_claim_leaves_other_claims_alone(mq):
     await declare(mq)
     await mq.publish_many(Outgoing("order", n) for n in range(700))
     store = mq._session.backend._store
-    other, lost, again = (Exchange(Inbox("a", "order"), claims=n, lease_ms=60_000) for n in (300, 400, 500))
+    other, lost, again = (Request(Inbox("a", "order"), claims=n, lease_ms=60_000) for n in (300, 400, 500))
     kept = {copy.lease for copy in (await store.exchange(other)).claimed}
     taken = [copy.record for copy in (await store.exchange(lost)).claimed]
     await store.undo_claim(lost)

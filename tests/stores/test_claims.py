@@ -8,7 +8,7 @@ import pytest
 from mqdelay import Outgoing
 from mqdelay._model.envelope import Inbox
 from mqdelay._runtime import read_ahead
-from mqdelay.backends.leases.store import BATCH_BYTES, Exchange, NewMessage, Successor
+from mqdelay.backends.leases.store import BATCH_BYTES, NewMessage, Request, Successor
 from tests.support import declare, eventually
 
 pytestmark = pytest.mark.targets("sqlite", "postgres", "redis")
@@ -30,7 +30,7 @@ def brief_handlers(monkeypatch):
 
 
 async def claim(store, limit, inbox=INBOX):
-    return (await store.exchange(Exchange(inbox, claims=limit, lease_ms=60_000))).claimed
+    return (await store.exchange(Request(inbox, claims=limit, lease_ms=60_000))).claimed
 
 
 async def add(store, *records):
@@ -46,7 +46,7 @@ async def test_retries_and_new_messages_are_claimed_earliest_first(mq, store, gr
     await add(store, b"first try")
     [tried] = await claim(store, 5)
     await add(store, b"before")
-    await store.exchange(Exchange(INBOX, successors=[Successor(tried.lease, 0, False, b"retry")]))
+    await store.exchange(Request(INBOX, successors=[Successor(tried.lease, 0, False, b"retry")]))
     await add(store, b"after")
     claims = [[copy.record for copy in await claim(store, 1)] for _ in range(4)]
     assert claims == [[b"before"], [b"retry"], [b"after"], []]

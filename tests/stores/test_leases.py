@@ -10,7 +10,7 @@ import pytest
 from mqdelay import Client, ConfigurationError, Outgoing, Topic
 from mqdelay._model.envelope import Inbox
 from mqdelay.admin import Admin
-from mqdelay.backends.leases.store import BATCH_BYTES, Exchange, NewMessage, Successor
+from mqdelay.backends.leases.store import BATCH_BYTES, NewMessage, Request, Successor
 from mqdelay.backends.sql.database import Statement
 from tests.support import declare, eventually, wait_for_dead
 
@@ -25,7 +25,7 @@ async def store(mq):
 
 
 async def claim(store, limit=10, lease_ms=60_000):
-    return (await store.exchange(Exchange(INBOX, claims=limit, lease_ms=lease_ms))).claimed
+    return (await store.exchange(Request(INBOX, claims=limit, lease_ms=lease_ms))).claimed
 
 
 async def test_a_handler_that_outlasts_its_lease_runs_once(site, mq):
@@ -47,17 +47,17 @@ async def test_a_lost_lease_can_neither_ack_nor_replace_nor_renew(mq, store):
     [new] = await eventually(lambda: claim(store))
     assert (old.interruptions, new.interruptions) == (0, 1)
 
-    stale = Exchange(INBOX, [old.lease], [Successor(old.lease, 0, True, b"stale")], [old.lease])
+    stale = Request(INBOX, [old.lease], [Successor(old.lease, 0, True, b"stale")], [old.lease])
     assert (await store.exchange(stale)).lost == [old.lease]
     assert await store.holds([old.lease, new.lease]) == {new.lease}
-    await store.exchange(Exchange(INBOX, renewals=[new.lease]))
+    await store.exchange(Request(INBOX, renewals=[new.lease]))
     assert [copy.record for copy in await claim(store)] == [new.record]
 
 
 async def test_repeating_a_replacement_leaves_the_successor_alone(mq, store):
     await mq.publish("order", 1)
     [first] = await claim(store)
-    request = Exchange(
+    request = Request(
         INBOX, successors=[Successor(first.lease, 0, False, b"next")], claims=9, lease_ms=60_000
     )
     [second] = (await store.exchange(request)).claimed
@@ -72,20 +72,20 @@ async def test_a_lost_lease_cannot_replace_beside_the_one_that_took_over(mq, sto
     [new] = await eventually(lambda: claim(store))
     stale = Successor(old.lease, 0, False, b"stale")
     successors = [stale, Successor(new.lease, 0, False, b"next"), stale]
-    await store.exchange(Exchange(INBOX, successors=successors))
+    await store.exchange(Request(INBOX, successors=successors))
     assert [copy.record for copy in await claim(store)] == [b"next"]
 
 
 async def test_repeating_a_dead_lettering_after_a_cancel_keeps_the_letter(mq, store):
     await mq.publish("order", 1, key="7")
     [copy] = await claim(store)
-    request = Exchange(INBOX, successors=[Successor(copy.lease, 0, True, copy.record)])
+    request = Request(INBOX, successors=[Successor(copy.lease, 0, True, copy.record)])
     await store.exchange(request)
     await mq.cancel("order", key="7")
     await store.exchange(request)
     assert [group.dead for group in (await Admin(mq).stats()).groups] == [1]
 
-    await store.exchange(Exchange(INBOX, successors=[Successor(copy.lease, 0, False, copy.record)]))
+    await store.exchange(Request(INBOX, successors=[Successor(copy.lease, 0, False, copy.record)]))
     assert [(group.ready, group.dead) for group in (await Admin(mq).stats()).groups] == [(0, 0)]
 
 
@@ -135,7 +135,7 @@ async def test_counts_follow_a_message_through_each_state(mq, store):
     await declare(mq, "b")
     _, retried, dead = await claim(store, 3)
     successors = [Successor(retried.lease, 300_000, False, b""), Successor(dead.lease, 0, True, b"")]
-    await store.exchange(Exchange(INBOX, successors=successors))
+    await store.exchange(Request(INBOX, successors=successors))
 
     stats = await Admin(mq).stats()
     assert (stats.waiting, stats.waiting_by_topic) == (4, {"order": 4})
@@ -169,7 +169,7 @@ async def test_dead_letters_come_oldest_first_across_batches(mq, store):
     await mq.publish_many(Outgoing("order", n) for n in range(700))
     while copies := await claim(store, 300):
         await store.exchange(
-            Exchange(INBOX, successors=[Successor(c.lease, 0, True, c.record) for c in copies])
+            Request(INBOX, successors=[Successor(c.lease, 0, True, c.record) for c in copies])
         )
     bodies = []
     async for page in mq._session.backend.admin.dead_letters(INBOX):

@@ -12,7 +12,7 @@ from harness.base import free_port
 from mqdelay import Client, ConfigurationError, Outgoing, PublishManyError, Refused
 from mqdelay._model.envelope import Inbox
 from mqdelay.admin import Admin
-from mqdelay.backends.leases.store import BATCH_SIZE, Exchange, NewMessage
+from mqdelay.backends.leases.store import BATCH_SIZE, NewMessage, Request
 from tests.support import ROOT, Recorder, Site, declare, eventually, insist
 from tests.targets import with_options
 
@@ -93,7 +93,7 @@ async def test_a_claim_touches_one_batch_of_the_100_000_that_are_due(mq, raw):
     await declare(mq, "b")
     await mq.publish_many(Outgoing("order", n) for n in range(100_000))
     store = mq._session.backend._store
-    reply = await store.exchange(Exchange(Inbox("a", "order"), claims=BATCH_SIZE, lease_ms=1000))
+    reply = await store.exchange(Request(Inbox("a", "order"), claims=BATCH_SIZE, lease_ms=1000))
     assert len(reply.claimed) == BATCH_SIZE
     assert raw.zcard(f"{store._server.prefix}schedule") == 100_000 + BATCH_SIZE
 
@@ -240,9 +240,7 @@ async def test_a_replica_that_has_fallen_behind_is_never_believed(site, mq, own_
 
     await declare(mq)
     await mq.publish("order", 1, key="7")
-    reply = await mq._session.backend._store.exchange(
-        Exchange(Inbox("a", "order"), claims=1, lease_ms=60_000)
-    )
+    reply = await mq._session.backend._store.exchange(Request(Inbox("a", "order"), claims=1, lease_ms=60_000))
     leases = [copy.lease for copy in reply.claimed]
     for client in [connected, await site.client(url)]:
         assert list(await client._session.backend._store.holds(leases)) == leases != []

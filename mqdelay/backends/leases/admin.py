@@ -8,7 +8,7 @@ from mqdelay._model.clock import Clock
 from mqdelay._model.envelope import Envelope, Inbox
 from mqdelay._runtime.batching import Batcher
 from mqdelay.backends.leases import records
-from mqdelay.backends.leases.store import Copy, Exchange, Lease, Store, Successor
+from mqdelay.backends.leases.store import Copy, Lease, Request, Store, Successor
 from mqdelay.backends.leases.subscription import to_successor
 
 _TOLERABLE_SKEW_MS = 1000
@@ -90,12 +90,12 @@ class StoreAdmin:
         return [*await self._store.diagnose(), await self._compare_clocks()]
 
     async def _replay(self, inbox: Inbox, successors: list[Successor]) -> list[None]:
-        await self._store.exchange(Exchange(inbox, successors=successors))
+        await self._store.exchange(Request(inbox, successors=successors))
         return [None] * len(successors)
 
     async def _drop(self, inbox: Inbox, drops: list[Lease]) -> None:
         if drops:
-            await self._store.exchange(Exchange(inbox, acks=drops))
+            await self._store.exchange(Request(inbox, acks=drops))
             drops.clear()
 
     async def _compare_clocks(self) -> Finding:

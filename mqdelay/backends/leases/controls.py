@@ -26,7 +26,7 @@ _LEAD_MARGIN_SECONDS = 1.0
 _LOOK_EVERY_SECONDS = 4.0
 
 
-class Row(NamedTuple):
+class ControlRow(NamedTuple):
     kind: Literal["pause", "throttle", "lead"]
     topic: str
     """Empty for all of the group's."""
@@ -36,10 +36,10 @@ class Row(NamedTuple):
 class ControlStore(Protocol):
     """Every call is atomic. Those that change a pause send the notice `CHANGED`."""
 
-    async def rows(self, group: str) -> Sequence[Row]:
+    async def rows(self, group: str) -> Sequence[ControlRow]:
         """Those that have not ended."""
 
-    async def put(self, group: str, row: Row) -> None:
+    async def put(self, group: str, row: ControlRow) -> None:
         """A pause replaces the last of its topic, and a throttle only one that ends sooner."""
 
     async def resume(self, group: str, topic: str | None) -> None: ...
@@ -93,7 +93,7 @@ class StoreControls:
                 watch.noticed.set()
 
     async def pause(self, group: str, pause: Pause) -> None:
-        row = Row("throttle" if pause.throttled else "pause", pause.topic or "", pause.left_ms)
+        row = ControlRow("throttle" if pause.throttled else "pause", pause.topic or "", pause.left_ms)
         await self._store.put(group, row)
 
     async def resume(self, group: str, topic: str | None) -> None:

@@ -69,7 +69,7 @@ class Copy(NamedTuple):
 
 
 @dataclass(slots=True)
-class Exchange:
+class Request:
     """All that a worker has to say, applied in this order. A lease that was lost changes nothing."""
 
     inbox: Inbox
@@ -165,9 +165,9 @@ class Store(Protocol):
     ) -> Sequence[Stored]:
         """A batch of a group's retries, or of what no group has yet. `after` is a time and a copy."""
 
-    async def exchange(self, request: Exchange) -> Reply: ...
+    async def exchange(self, request: Request) -> Reply: ...
 
-    async def undo_claim(self, request: Exchange) -> None:
+    async def undo_claim(self, request: Request) -> None:
         """Make due again what it claimed, if it was applied. That does not count as an interruption."""
 
     async def leased_copy(self, inbox: Inbox, copy: int) -> Copy | None:

@@ -25,9 +25,9 @@ from mqdelay.backends.leases.store import (
     BATCH_SIZE,
     LONGEST_SLEEP_MS,
     Copy,
-    Exchange,
     Lease,
     Reply,
+    Request,
     Store,
     Successor,
 )
@@ -44,7 +44,7 @@ def to_successor(lease: Lease, envelope: Envelope, clock: Clock) -> Successor:
 
 
 class _Arrival(NamedTuple):
-    request: Exchange
+    request: Request
     copies: Sequence[Copy]
     claimed_at: float
 
@@ -106,7 +106,7 @@ class LeasedSubscription:
         self._groups = frozenset([inbox.group])
         self._held: dict[Lease, LeasedDelivery] = {}
         self._arrivals: deque[_Arrival] = deque()
-        self._unanswered: list[Exchange] = []
+        self._unanswered: list[Request] = []
         """Claims that may have been made, but whose copies never got here."""
         self._started: Callable[[], Sequence[Delivery]] = list
         self._acks: list[LeasedDelivery] = []
@@ -206,7 +206,7 @@ class LeasedSubscription:
         for start in range(0, len(deliveries), BATCH_SIZE):
             batch, sent_at = deliveries[start : start + BATCH_SIZE], time.monotonic()
             renewals = [delivery.lease for delivery in batch]
-            reply = await store.exchange(Exchange(self.inbox, renewals=renewals, lease_ms=self._lease_ms))
+            reply = await store.exchange(Request(self.inbox, renewals=renewals, lease_ms=self._lease_ms))
             for delivery in batch:
                 if delivery.lease not in reply.lost:
                     delivery.renewed_at = sent_at
@@ -222,7 +222,7 @@ class LeasedSubscription:
         for start in range(0, len(unstarted), BATCH_SIZE):
             batch = unstarted[start : start + BATCH_SIZE]
             successors = [to_successor(one.lease, one.envelope, clock) for one in batch]
-            await store.exchange(Exchange(self.inbox, successors=successors))
+            await store.exchange(Request(self.inbox, successors=successors))
 
     async def _step(self) -> None:
         await self._sleep()
@@ -257,7 +257,7 @@ class LeasedSubscription:
     def _is_overdue(self, renewed_at: float) -> bool:
         return self._next_renewal(renewed_at) < time.monotonic()
 
-    def _next_request(self) -> Exchange:
+    def _next_request(self) -> Request:
         now = time.monotonic()
         if now >= self._renew_at and not self._unrenewed:
             for lease in [lease for lease, delivery in self._held.items() if not delivery.held]:
@@ -278,15 +278,15 @@ class LeasedSubscription:
     def _next_renewal(self, now: float) -> float:
         return now + self._lease_ms / 1000 / _RENEWALS_PER_LEASE
 
-    def _settlements(self) -> Exchange:
+    def _settlements(self) -> Request:
         successors, size = [], 0
         for lease, envelope in islice(self._successors.items(), BATCH_SIZE):
             successors.append(to_successor(lease, envelope, self._settings.clock))
             if (size := size + len(envelope.body)) >= BATCH_BYTES:
                 break
-        return Exchange(self.inbox, [delivery.lease for delivery in self._acks[:BATCH_SIZE]], successors)
+        return Request(self.inbox, [delivery.lease for delivery in self._acks[:BATCH_SIZE]], successors)
 
-    async def _exchange(self, request: Exchange) -> None:
+    async def _exchange(self, request: Request) -> None:
         sent_at = time.monotonic()
         if request.claims:
             self._claim_at = sent_at + min(LONGEST_SLEEP_MS, self._lease_ms / 2) / 1000
@@ -306,7 +306,7 @@ class LeasedSubscription:
             await self._note_groups(reply.groups)
 
     @contextmanager
-    def _undoing_on_failure(self, request: Exchange) -> Iterator[None]:
+    def _undoing_on_failure(self, request: Request) -> Iterator[None]:
         """Or what it claimed would wait out a lease."""
         try:
             yield
@@ -330,7 +330,7 @@ class LeasedSubscription:
         await self._store.restore([Inbox(group, self.inbox.topic) for group in self._groups - groups])
         self._claim_at = 0.0
 
-    def _note_settled(self, request: Exchange, reply: Reply, sent_at: float) -> None:
+    def _note_settled(self, request: Request, reply: Reply, sent_at: float) -> None:
         del self._acks[: len(request.acks)]
         del self._unrenewed[: len(request.renewals)]
         for lease in request.renewals:
@@ -367,7 +367,7 @@ class LeasedSubscription:
         if self._is_overdue(claimed_at):
             # The reply waited behind a blocked event loop, and another worker may have them by now.
             leases, claimed_at = [copy.lease for copy in copies], time.monotonic()
-            reply = await self._store.exchange(Exchange(self.inbox, renewals=leases, lease_ms=self._lease_ms))
+            reply = await self._store.exchange(Request(self.inbox, renewals=leases, lease_ms=self._lease_ms))
             copies = [copy for copy in copies if copy.lease not in reply.lost]
         self._renew_at = min(self._renew_at, self._next_renewal(claimed_at))
         if claimed_again := {copy.lease.copy for copy in copies if copy.interruptions}:
@@ -399,4 +399,4 @@ class LeasedSubscription:
         await self._undo_unanswered()
         held = list(self._held)
         for start in range(0, len(held), BATCH_SIZE):
-            await self._store.exchange(Exchange(self.inbox, renewals=held[start : start + BATCH_SIZE]))
+            await self._store.exchange(Request(self.inbox, renewals=held[start : start + BATCH_SIZE]))

@@ -34,7 +34,7 @@ class Swap(NamedTuple):
     life_ms: int
 
 
-class Stored(NamedTuple):
+class StoredState(NamedTuple):
     states: Mapping[str, str]
     """Of the keys that have one, and were not swapped."""
     swapped: set[str]
@@ -46,7 +46,7 @@ class KeyStore(Protocol):
 
     async def identity(self) -> str: ...
 
-    async def exchange(self, names: Sequence[str], swaps: Mapping[str, Swap], after: int) -> Stored:
+    async def exchange(self, names: Sequence[str], swaps: Mapping[str, Swap], after: int) -> StoredState:
         """Make the swaps whose `old` is right. Then read the other states, and the prefixes past `after`."""
 
     async def add_prefix(self, name: str) -> None:

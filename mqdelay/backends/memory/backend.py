@@ -17,7 +17,7 @@ from mqdelay.backends.memory.admin import MemoryAdmin
 from mqdelay.backends.memory.controls import MemoryControls
 from mqdelay.backends.memory.store import Copy, Store
 from mqdelay.backends.memory.subscription import MemoryDelivery, MemorySubscription
-from mqdelay.backends.memory.timers import Heap, Timers
+from mqdelay.backends.memory.timers import Agenda, Heap
 from mqdelay.backends.memory.wheel import TICK_MS, Wheel
 
 
@@ -157,7 +157,7 @@ def open_backend(address: Address, settings: Settings) -> Backend:
     if address.base_url.rstrip("/") != "memory:":
         raise ConfigurationError("memory:// takes no host or path: keep stores apart with ?namespace=")
     timer = address.take_choice("timer", ["heap", "wheel"])
-    timers: Timers[Copy] = Wheel(_monotonic_ms()) if timer == "wheel" else Heap()
+    timers: Agenda[Copy] = Wheel(_monotonic_ms()) if timer == "wheel" else Heap()
     store = _stores.setdefault((settings.namespace, timer), Store(timers, _monotonic_ms))
     return MemoryBackend(store, settings.clock, precision_ms=TICK_MS if timer == "wheel" else 1)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from mqdelay._model.envelope import Envelope, Inbox
 from mqdelay._runtime.sweeps import Sweeps
-from mqdelay.backends.memory.timers import Heap, Timers
+from mqdelay.backends.memory.timers import Agenda, Heap
 
 _KEYS_IN_A_STEP = 500
 
@@ -25,7 +25,7 @@ class Copy:
 class Store:
     """Hold `lock` around every call."""
 
-    def __init__(self, timers: Timers[Copy], now_ms: Callable[[], int]) -> None:
+    def __init__(self, timers: Agenda[Copy], now_ms: Callable[[], int]) -> None:
         self.lock = threading.RLock()
         self.timers = timers
         self.now_ms = now_ms

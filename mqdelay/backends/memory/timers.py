@@ -8,7 +8,7 @@ from typing import Generic, Protocol, TypeVar
 Item = TypeVar("Item", bound=Hashable)
 
 
-class Timers(Protocol[Item]):
+class Agenda(Protocol[Item]):
     def add(self, item: Item, due_ms: int) -> None: ...
 
     def discard(self, item: Item) -> None: ...

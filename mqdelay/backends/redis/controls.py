@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mqdelay._model.envelope import Inbox
-from mqdelay.backends.leases.controls import CHANGED, FOREVER_MS, Row
+from mqdelay.backends.leases.controls import CHANGED, FOREVER_MS, ControlRow
 from mqdelay.backends.leases.store import Notify
 from mqdelay.backends.redis.server import Script, Server
 from mqdelay.backends.redis.wake_ups import WakeUps
@@ -18,11 +18,14 @@ class RedisControls:
         self._wake_ups = WakeUps(server, by_expiry=False)
         self._common = (self._wake_ups.channel, f"{CHANGED} 0", FOREVER_MS)
 
-    async def rows(self, group: str) -> Sequence[Row]:
+    async def rows(self, group: str) -> Sequence[ControlRow]:
         rows = await self._run(group, "rows", *self._common)
-        return [Row(kind.decode(), topic.decode(), None if left < 0 else left) for kind, topic, left in rows]
+        return [
+            ControlRow(kind.decode(), topic.decode(), None if left < 0 else left)
+            for kind, topic, left in rows
+        ]
 
-    async def put(self, group: str, row: Row) -> None:
+    async def put(self, group: str, row: ControlRow) -> None:
         left_ms = FOREVER_MS if row.left_ms is None else row.left_ms
         await self._run(group, "put", *self._common, row.kind, row.topic, left_ms)
 

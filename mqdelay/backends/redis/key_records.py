@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pydantic_core import from_json, to_json
 
 from mqdelay._contract.ledger import HORIZON_MS
-from mqdelay.backends.ledger.stores import Stored, Swap
+from mqdelay.backends.ledger.stores import StoredState, Swap
 from mqdelay.backends.redis.server import Script, Server
 
 _EXCHANGE, _ADD_PREFIX, _PAGE = Script("key_records"), Script("key_prefix"), Script("key_page")
@@ -21,7 +21,7 @@ class RedisKeyRecords:
     async def identity(self) -> str:
         return await self._server.identity()
 
-    async def exchange(self, names: Sequence[str], swaps: Mapping[str, Swap], after: int) -> Stored:
+    async def exchange(self, names: Sequence[str], swaps: Mapping[str, Swap], after: int) -> StoredState:
         keys = [f"{self._server.prefix}{kind}:{name}" for name in names for kind in ("key", "entry", "holds")]
         items = [{"name": name, **swaps[name]._asdict()} if name in swaps else {} for name in names]
         reply = await self._server.evaluate(
@@ -30,7 +30,7 @@ class RedisKeyRecords:
         answers, prefixes = map(list, from_json(reply))
         by_name = dict(zip(names, answers, strict=True))
         swapped = {name for name in swaps if by_name[name] is True}
-        return Stored(
+        return StoredState(
             {name: state for name, state in by_name.items() if name not in swapped},
             swapped,
             list(zip(map(int, prefixes[1::2]), prefixes[::2], strict=True)),

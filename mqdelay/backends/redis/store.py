@@ -14,11 +14,11 @@ from mqdelay.backends.leases.store import (
     NOTICE_MS,
     UNATTENDED_MS,
     Copy,
-    Exchange,
     Lease,
     NewMessage,
     Notify,
     Reply,
+    Request,
     StoreCounts,
     Stored,
     soonest,
@@ -114,7 +114,7 @@ class RedisStore:
         )
         return _stored(*page)
 
-    async def exchange(self, request: Exchange) -> Reply:
+    async def exchange(self, request: Request) -> Reply:
         answer, records = await self._run(
             "exchange",
             records=[successor.record for successor in request.successors],
@@ -140,7 +140,7 @@ class RedisStore:
             groups=frozenset(answer["groups"]),
         )
 
-    async def undo_claim(self, request: Exchange) -> None:
+    async def undo_claim(self, request: Request) -> None:
         await self._run("undo_claim", **request.inbox._asdict(), token=str(request.token))
 
     async def leased_copy(self, inbox: Inbox, copy: int) -> Copy | None:

@@ -12,7 +12,7 @@ from mqdelay._model.envelope import Inbox
 from mqdelay._model.errors import Unavailable
 from mqdelay._runtime.holding import Moment
 from mqdelay._runtime.supervision import BackgroundLoop
-from mqdelay.backends.rocketmq.leases import Lease
+from mqdelay.backends.rocketmq.leases import RocketDelivery
 from mqdelay.backends.rocketmq.protocol import MAX_BATCH
 from mqdelay.backends.rocketmq.proxy import Proxy
 from mqdelay.backends.rocketmq.publisher import IN_FLIGHT
@@ -95,12 +95,12 @@ class Keeper:
         return any_old
 
 
-async def put_back(letters: Sequence[Lease]) -> None:
+async def put_back(letters: Sequence[RocketDelivery]) -> None:
     """Store each anew, and then ack it. A crash between the two leaves two copies, which this merges.
 
     After an error the rest come back by themselves, when their leases end.
     """
-    by_digest: defaultdict[bytes, list[Lease]] = defaultdict(list)
+    by_digest: defaultdict[bytes, list[RocketDelivery]] = defaultdict(list)
     for letter in letters:
         by_digest[_digest(letter)].append(letter)
     distinct = list(by_digest.values())
@@ -111,12 +111,12 @@ async def put_back(letters: Sequence[Lease]) -> None:
                 raise Unavailable(f"some dead letters are hidden for a few minutes, since {error}") from error
 
 
-async def _store_one(copies: list[Lease]) -> None:
+async def _store_one(copies: list[RocketDelivery]) -> None:
     await copies[0].store_again()
     for copy in copies:
         copy.ack()
 
 
-def _digest(letter: Lease) -> bytes:
+def _digest(letter: RocketDelivery) -> bytes:
     """Equal only for copies of one letter: the envelope has its id, and the millisecond of its failure."""
     return hashlib.blake2b(repr(astuple(letter.envelope)).encode(), digest_size=16).digest()

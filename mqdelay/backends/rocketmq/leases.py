@@ -21,7 +21,7 @@ _ACKS_AT_ONCE = 256
 _RENEWALS_AT_ONCE = 64
 
 
-class Lease:
+class RocketDelivery:
     def __init__(self, renewer: "LeaseRenewer", envelope: Envelope, system: Any) -> None:
         self.envelope = envelope
         self.interruptions: int = system.delivery_attempt - 1
@@ -67,12 +67,12 @@ class LeaseRenewer:
     ) -> None:
         self.seconds = seconds
         self.store = store
-        self.held: dict[Lease, None] = {}
+        self.held: dict[RocketDelivery, None] = {}
         """Those that expire first come first."""
-        self.on_release: Callable[[Lease], None] = lambda lease: None
+        self.on_release: Callable[[RocketDelivery], None] = lambda lease: None
         self._group = group
         self._call = call
-        self._acks: dict[Lease, None] = {}
+        self._acks: dict[RocketDelivery, None] = {}
         self._lost_acks = 0
         self._wake = asyncio.Event()
         self._all_acked = asyncio.Event()
@@ -81,17 +81,17 @@ class LeaseRenewer:
             "leases", self._step, outage="Cannot ack or keep messages, so they may run again"
         )
 
-    def hold(self, envelope: Envelope, system: Any) -> Lease:
+    def hold(self, envelope: Envelope, system: Any) -> RocketDelivery:
         self._loop.start()
-        lease = Lease(self, envelope, system)
+        lease = RocketDelivery(self, envelope, system)
         self.held[lease] = None
         return lease
 
-    def release(self, lease: Lease) -> None:
+    def release(self, lease: RocketDelivery) -> None:
         self.held.pop(lease, None)
         self.on_release(lease)
 
-    def ack(self, lease: Lease) -> None:
+    def ack(self, lease: RocketDelivery) -> None:
         self.release(lease)
         self._acks[lease] = None
         self._all_acked.clear()
@@ -142,7 +142,7 @@ class LeaseRenewer:
             if not self._acks:
                 self._all_acked.set()
 
-    def _due_for_renewal(self) -> list[Lease]:
+    def _due_for_renewal(self) -> list[RocketDelivery]:
         threshold = time.monotonic() + self.seconds / 2
         return list(islice(takewhile(lambda lease: lease.expires < threshold, self.held), _RENEWALS_AT_ONCE))
 
@@ -153,7 +153,7 @@ class LeaseRenewer:
             if outcome:
                 raise outcome
 
-    async def _renew(self, lease: Lease) -> None:
+    async def _renew(self, lease: RocketDelivery) -> None:
         expires = time.monotonic() + self.seconds
         request = {**lease.receipt, "invisible": to_time(self.seconds * 1000)}
         try:

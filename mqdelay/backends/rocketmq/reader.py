@@ -10,7 +10,7 @@ from mqdelay._model.clock import Clock
 from mqdelay._model.envelope import Inbox
 from mqdelay._model.errors import ConfigurationError, MqdelayError, Unavailable
 from mqdelay._model.log_fields import message_fields
-from mqdelay.backends.rocketmq.leases import Lease, LeaseRenewer
+from mqdelay.backends.rocketmq.leases import LeaseRenewer, RocketDelivery
 from mqdelay.backends.rocketmq.protocol import ANY_TAG, MAX_BATCH, SIMPLE_CONSUMER, to_time
 from mqdelay.backends.rocketmq.proxy import Proxy, new_client_id
 from mqdelay.backends.rocketmq.publisher import Publisher
@@ -81,7 +81,7 @@ class Reader:
             raise self._not_set_up(f"{group} with mqdelay's settings")
         return brokers[self._topic["name"]]
 
-    async def receive(self, broker: str, count: int, wait_ms: int) -> Sequence[Lease]:
+    async def receive(self, broker: str, count: int, wait_ms: int) -> Sequence[RocketDelivery]:
         request = {
             "group": self._group,
             "queue": {"topic": self._topic, "broker": {"name": broker}},

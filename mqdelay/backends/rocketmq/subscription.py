@@ -8,7 +8,7 @@ from functools import partial
 from mqdelay._contract.delivery import Delivery
 from mqdelay._runtime.supervision import BackgroundLoop
 from mqdelay.backends.rocketmq.keeper import Keeper
-from mqdelay.backends.rocketmq.leases import Lease
+from mqdelay.backends.rocketmq.leases import RocketDelivery
 from mqdelay.backends.rocketmq.reader import LONGEST_POLL_SECONDS, Reader
 
 _POLL_MS = 1000
@@ -34,7 +34,7 @@ class RocketSubscription:
         self._deliver = deliver
         self._timeout = timeout
         self._name = ":".join(reader.inbox)
-        self._delivered: set[Lease] = set()
+        self._delivered: set[RocketDelivery] = set()
         self._changed = asyncio.Event()
         self._stopped = False
         self._pollers: dict[str, BackgroundLoop] = {}
@@ -84,7 +84,7 @@ class RocketSubscription:
     def _room(self) -> int:
         return self._capacity - len(self._delivered)
 
-    def _released(self, lease: Lease) -> None:
+    def _released(self, lease: RocketDelivery) -> None:
         self._delivered.discard(lease)
         self._changed.set()
 
@@ -122,7 +122,7 @@ class RocketSubscription:
         await self._hand_over(leases)
         await self._wait_for_room()
 
-    async def _hand_over(self, leases: Sequence[Lease]) -> None:
+    async def _hand_over(self, leases: Sequence[RocketDelivery]) -> None:
         """The room may have gone during the poll. What finds none soon is left to other workers."""
         surplus = deque(leases)
         with suppress(TimeoutError):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from mqdelay._model.envelope import Inbox
-from mqdelay.backends.leases.controls import CHANGED, FOREVER_MS, Row
+from mqdelay.backends.leases.controls import CHANGED, FOREVER_MS, ControlRow
 from mqdelay.backends.leases.store import Notify
 from mqdelay.backends.sql.database import Database, Statement
 
@@ -13,15 +13,15 @@ class SqlControls:
         self._db = db
         self._table = db.table("controls")
 
-    async def rows(self, group: str) -> Sequence[Row]:
+    async def rows(self, group: str) -> Sequence[ControlRow]:
         rows = await self._db.read(
             f"""SELECT kind, topic, NULLIF(end_ms, {FOREVER_MS}) - @now FROM {self._table}
             WHERE group_name = :group AND end_ms > @now""",
             group=group,
         )
-        return [Row(*row) for row in rows]
+        return [ControlRow(*row) for row in rows]
 
-    async def put(self, group: str, row: Row) -> None:
+    async def put(self, group: str, row: ControlRow) -> None:
         end_ms = str(FOREVER_MS) if row.left_ms is None else f"@now + {row.left_ms:d}"
         text = self._upsert(end_ms, "old.kind = 'pause' OR old.end_ms < excluded.end_ms")
         await self._change(Statement(text, (group, row.topic, row.kind, "")))

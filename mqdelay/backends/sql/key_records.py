@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from mqdelay._contract.ledger import HORIZON_MS
 from mqdelay.backends.leases.store import topic_key
-from mqdelay.backends.ledger.stores import Stored, Swap
+from mqdelay.backends.ledger.stores import StoredState, Swap
 from mqdelay.backends.sql.database import Database, Statement
 
 
@@ -23,7 +23,7 @@ class SqlKeyRecords:
     async def identity(self) -> str:
         return str((await self._db.read(f"SELECT identity FROM {self._db.schema}"))[0][0])
 
-    async def exchange(self, names: Sequence[str], swaps: Mapping[str, Swap], after: int) -> Stored:
+    async def exchange(self, names: Sequence[str], swaps: Mapping[str, Swap], after: int) -> StoredState:
         order = sorted(swaps)  # Every client takes its row locks in this order, so none can deadlock.
         writes = [
             Statement(
@@ -39,7 +39,7 @@ class SqlKeyRecords:
             Statement(f"SELECT version, topic_key FROM {self._db.prefixes} WHERE version > ?", [after]),
         ]
         *written, states, prefixes = await self._db.run([*writes, *reads], "durable" if swaps else "read")
-        return Stored(
+        return StoredState(
             dict(states), {name for name, rows in zip(order, written, strict=False) if rows}, prefixes
         )
 

@@ -14,11 +14,11 @@ from mqdelay.backends.leases.store import (
     BATCH_SIZE,
     KEY_PAGE_SIZE,
     Copy,
-    Exchange,
     Lease,
     NewMessage,
     Notify,
     Reply,
+    Request,
     StoreCounts,
     Stored,
     Successor,
@@ -162,7 +162,7 @@ class SqlStore:
         )
         return sorted(Stored(*row) for row in rows)
 
-    async def exchange(self, request: Exchange) -> Reply:
+    async def exchange(self, request: Request) -> Reply:
         statements = [
             *self._db.lock([request.inbox.topic], shared=True),
             *self._db.announce(request.soonest()),
@@ -197,7 +197,7 @@ class SqlStore:
             reply.wait_ms = min((wait for wait in waits if wait is not None), default=None)
         return reply
 
-    async def undo_claim(self, request: Exchange) -> None:
+    async def undo_claim(self, request: Request) -> None:
         undo = f"""UPDATE {self._messages} SET wake_ms = @now, lease = NULL, handouts = handouts - 1
             WHERE {_INBOX} AND dead = 0 AND wake_ms > @now AND wake_ms <= @now + :lease_ms
                 AND lease - id = :token"""
@@ -319,7 +319,7 @@ class SqlStore:
             [lease_ms],
         )
 
-    def _claim(self, request: Exchange) -> list[Statement]:
+    def _claim(self, request: Request) -> list[Statement]:
         live = f"{_INBOX} AND dead = 0"
         shared = f"EXISTS (SELECT 1 FROM {self._inboxes} WHERE topic = :topic AND group_name <> :group)"
         # A topic's only group needs no copy, and takes the message itself.
@@ -373,7 +373,7 @@ class SqlStore:
         return f"id {self._db.one_of(ids)} AND lease {self._db.one_of(tokens)}"
 
 
-def _claim_values(request: Exchange) -> dict[str, object]:
+def _claim_values(request: Request) -> dict[str, object]:
     terms = {"limit": request.claims, "lease_ms": request.lease_ms, "token": request.token}
     return {**request.inbox._asdict(), **terms}
 
