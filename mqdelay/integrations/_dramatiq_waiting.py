@@ -3,10 +3,11 @@
 All queues share the rungs, so this takes every waiting message, and gives back those that stay.
 """
 
+import time
 from collections.abc import Collection
 from typing import cast
 
-from pika import BlockingConnection
+from pika import BlockingConnection, spec
 from pika.exceptions import ChannelClosedByBroker
 
 from mqdelay._model.errors import Unsupported
@@ -16,13 +17,15 @@ from mqdelay.backends.rabbitmq.topology.resources import Topology
 from mqdelay.backends.rabbitmq.transport.connection import NOT_FOUND
 
 _MOST_WAITING = 10_000
+_SILENCE_SECONDS = 1.0
+_POLL_SECONDS = 0.05
 
 
 def find_waiting(
     connection: BlockingConnection, namespace: str, queues: Collection[str], *, drop: bool = False
 ) -> int:
     """How many are on their way to these queues. It looks in the order in which they move."""
-    topology, found = Topology(namespace), 0
+    topology = Topology(namespace)
     depths = {
         name: _depth(connection, name) for name in [*(rung.name for rung in rungs(topology)), topology.parked]
     }
@@ -31,14 +34,29 @@ def find_waiting(
             f"join and flush read every delayed message of namespace {namespace!r}, which has {total:,}: "
             f"the limit is {_MOST_WAITING:,}, so give your tests a namespace= of their own"
         )
-    for name in (name for name, depth in depths.items() if depth is not None):
-        with connection.channel() as channel:  # Closing it gives back what was not acked, in order.
-            while method := channel.basic_get(name)[0]:
-                if method.routing_key in queues:
-                    found += 1
-                    if drop:
-                        channel.basic_ack(cast(int, method.delivery_tag))
-    return found
+    names = [name for name, depth in depths.items() if depth is not None]
+    return sum(_find_in(connection, name, queues, drop) for name in names)
+
+
+def _find_in(connection: BlockingConnection, name: str, queues: Collection[str], drop: bool) -> int:
+    """One consumer's messages return in order. Those of many gets do not, and would then be late."""
+    taken: list[spec.Basic.Deliver] = []
+    with connection.channel() as channel:
+        if not (depth := channel.queue_declare(name, passive=True).method.message_count):
+            return 0
+        channel.basic_qos(prefetch_count=min(depth, _MOST_WAITING))
+        consumer = channel.basic_consume(name, lambda _channel, method, *_: taken.append(method))
+        while len(taken) < min(depth, _MOST_WAITING):
+            before, patience = len(taken), time.monotonic() + _SILENCE_SECONDS
+            while len(taken) == before and time.monotonic() < patience:
+                connection.process_data_events(_POLL_SECONDS)
+            if len(taken) == before:  # The rest have moved on.
+                break
+        channel.basic_cancel(consumer)  # Or each ack would bring another message.
+        found = [cast(int, method.delivery_tag) for method in taken if method.routing_key in queues]
+        for tag in found if drop else ():
+            channel.basic_ack(tag)
+    return len(found)
 
 
 def _depth(connection: BlockingConnection, queue: str) -> int | None:

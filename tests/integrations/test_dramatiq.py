@@ -126,3 +126,11 @@ async def test_join_waits_for_a_delayed_message_and_flush_drops_only_its_queues(
         broker.flush_all()
     broker.flush_all()
     assert queues.waiting() == 0
+
+
+async def test_flush_leaves_other_queues_messages_in_their_order(job, queues):
+    for number in range(40):
+        job.broker.enqueue(job.message(number).copy(queue_name="other"), delay=30 * 86_400_000)
+    job.broker.flush("default")
+    await eventually(lambda: queues.waiting() == 40)
+    assert [json.loads(queues.take("mqdelay.wait.30d")[1])["args"][0] for _ in range(40)] == [*range(40)]
