@@ -12,6 +12,8 @@ from mqdelay.adapters._arguments import Request
 from mqdelay.adapters._channel_pool import ChannelPool
 from mqdelay.adapters._driver import AmqpMessage, Driver, DriverChannel, Progress
 from mqdelay.adapters._publisher import publisher_of
+from mqdelay.backends.rabbitmq.sending.renewals import Renewals
+from mqdelay.backends.rabbitmq.topology.resources import ResourceSet
 from mqdelay.backends.rabbitmq.topology.strategy import Route
 from mqdelay.backends.rabbitmq.transport.connection import broker_version
 
@@ -28,6 +30,9 @@ class BlockingDriver(ABC):
 
     @abstractmethod
     async def channel(self) -> DriverChannel: ...
+
+    async def renew(self, renewals: Renewals, resources: ResourceSet) -> None:
+        await renewals.renew(resources, self)
 
     async def publish(self, route: Route, amqp_message: AmqpMessage, progress: Progress) -> bool:
         amqp_message.properties.headers = {**(amqp_message.properties.headers or {}), **route.headers}

@@ -8,7 +8,8 @@ from typing import NamedTuple, Protocol
 from pika import BasicProperties
 
 from mqdelay._model.errors import MqdelayError, NotSent, OutcomeUnknown, PublishError, Refused
-from mqdelay.backends.rabbitmq.sending.renewals import RenewingChannel
+from mqdelay.backends.rabbitmq.sending.renewals import Renewals, RenewingChannel
+from mqdelay.backends.rabbitmq.topology.resources import ResourceSet
 from mqdelay.backends.rabbitmq.topology.strategy import Route
 
 SILENCE = "the broker does not answer, as happens during a memory or disk alarm"
@@ -67,6 +68,9 @@ class Driver(Protocol):
     broker_version: tuple[int, ...]
 
     async def channel(self) -> DriverChannel: ...
+
+    async def renew(self, renewals: Renewals, resources: ResourceSet) -> None:
+        """Call `renewals.renew`, on whichever connection it is safest."""
 
     async def publish(self, route: Route, amqp_message: AmqpMessage, progress: Progress) -> bool:
         """Adds the route's headers, and says whether the broker took it.

@@ -142,7 +142,7 @@ class AdapterPublisher:
         if renewals.overdue(route, route.wait_ms):
             async with self._driver.exclusive():
                 for resources in renewals.overdue(route, route.wait_ms):
-                    await renewals.renew(resources, self._driver)
+                    await self._driver.renew(renewals, resources)
 
     async def _sweep_if_due(self, router: Router, seconds: float) -> None:
         """There may be no worker to look after parked messages, and an adapter runs only when called."""

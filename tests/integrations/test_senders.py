@@ -97,10 +97,19 @@ async def test_a_waiting_message_with_a_binary_id_does_not_stop_its_rung_being_u
     await listen(site)
     await (await SENDERS["pika"](site, "1m"))("binary", HOUR_MS, correlation_id=b"\xff")
     monkeypatch.setattr(renewals, "_LONGEST_GAP_SECONDS", 0.6)
-    for name in ("client", "celery", "dramatiq"):
+    for name in ("aio-pika", "client", "celery", "dramatiq"):
         await asyncio.sleep(0.6)
         await (await SENDERS[name](site, "1m"))(name, HOUR_MS)
-    await eventually(lambda: queues.waiting() == 4)
+    await eventually(lambda: queues.waiting() == 5)
+
+
+@once
+async def test_aio_pika_sends_where_it_may_open_no_second_connection(site, server, queues):
+    await listen(site)
+    send = await SENDERS["aio-pika"](site, "1m")
+    server.api("PUT", f"vhost-limits/{queues.vhost}/max-connections", {"value": 0})
+    await send("sent", HOUR_MS)
+    assert queues.waiting() == 1
 
 
 @once

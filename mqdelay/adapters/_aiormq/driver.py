@@ -2,13 +2,17 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Hashable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from functools import cached_property
 
 from aiormq.abc import AbstractConnection
 
 from mqdelay.adapters._aiormq.channel import AiormqChannel, Requests
 from mqdelay.adapters._aiormq.sharing import ChannelSharing
-from mqdelay.adapters._driver import AmqpMessage, Progress
+from mqdelay.adapters._aiormq.spare import Spare
+from mqdelay.adapters._driver import AmqpMessage, Disconnected, Progress
+from mqdelay.backends.rabbitmq.sending.renewals import Renewals
+from mqdelay.backends.rabbitmq.topology.resources import ResourceSet
 from mqdelay.backends.rabbitmq.topology.strategy import Route
 from mqdelay.backends.rabbitmq.transport.connection import broker_version
 
@@ -34,6 +38,15 @@ class AiormqDriver:
             await channel.release()
             raise
         return channel
+
+    @cached_property
+    def _spare(self) -> Spare:
+        return Spare(self._connection)
+
+    async def renew(self, renewals: Renewals, resources: ResourceSet) -> None:
+        spare = await self._spare.connection()
+        with suppress(Disconnected):  # If that was the user's connection, the publish finds out.
+            await renewals.renew(resources, self if spare is self._connection else AiormqDriver(spare))
 
     async def publish(self, route: Route, amqp_message: AmqpMessage, progress: Progress) -> bool:
         return await self._sharing.publish(route, amqp_message, progress)
