@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from mqdelay._contract.admin import Finding
 from mqdelay._model.errors import ConfigurationError, MqdelayError
+from mqdelay.backends.sql.statements import MissingTable
 from mqdelay.outbox._source import Source
 from mqdelay.outbox._table import NEVER_MS
 
@@ -24,6 +25,16 @@ async def examine(source: Source) -> list[Finding]:
         fix = "Check the outbox's URL, and that its database is up"
         return [Finding("fault", f"Cannot examine the outbox at {source.address}: {error}", fix)]
     return findings or [Finding("ok", f"The outbox at {source.address} has no refused or stuck row")]
+
+
+async def find_unserved(source: Source) -> str | None:
+    """Another namespace whose rows are stuck, and on which no relay has ever run."""
+    for namespace in await source.namespaces():
+        table = type(source.table)(namespace)
+        with suppress(ConfigurationError, MissingTable):  # It is another user's, or half gone.
+            if await source.read_info(table) is None and await _find_stuck(source, namespace):
+                return namespace
+    return None
 
 
 async def _examine_own(source: Source, exists: bool) -> list[Finding]:

@@ -13,6 +13,7 @@ from mqdelay._model.limits import WINDOW_BYTES, fit_error
 from mqdelay._runtime.deadlines import deadline
 from mqdelay._runtime.supervision import BackgroundLoop, Outage, any_crashed
 from mqdelay._runtime.tasks import cancel_and_wait, spawn
+from mqdelay.outbox._doctor import find_unserved
 from mqdelay.outbox._rows import Row
 from mqdelay.outbox._source import Claim, Failure, Settlement, Source
 from mqdelay.outbox._table import Info
@@ -43,6 +44,8 @@ class Flow:
         self._session = session
         self._source_trouble = Outage(_HELD_UP.format(source.address))
         self._target_trouble = Outage(_HELD_UP.format(session.address))
+        self._wrong_namespace = Outage("The relay has found no row, and may have the wrong namespace")
+        self._has_claimed = False
         self._prepared_until = 0.0
         self._stopping = False
         self._wake = asyncio.Event()
@@ -60,8 +63,8 @@ class Flow:
 
     @property
     def healthy(self) -> bool:
-        troubled = self._source_trouble.ongoing or self._target_trouble.ongoing or any_crashed()
-        return self._pump.running and not troubled
+        troubles = self._source_trouble, self._target_trouble, self._wrong_namespace
+        return self._pump.running and not (any(trouble.ongoing for trouble in troubles) or any_crashed())
 
     async def start(self) -> None:
         try:
@@ -118,6 +121,10 @@ class Flow:
     async def _prepare(self) -> None:
         if (now := asyncio.get_running_loop().time()) >= self._prepared_until:
             await self._source.prepare(_limits_of(self._session))
+            if not self._has_claimed and (namespace := await find_unserved(self._source)):
+                self._wrong_namespace.begin(f"rows wait for a relay with ?namespace={namespace}")
+            else:
+                self._wrong_namespace.end()
             self._prepared_until = now + _PREPARE_EVERY
 
     async def _settle(self) -> None:
@@ -160,6 +167,9 @@ class Flow:
         timeout = self._session.timeout
         send_by = asyncio.get_running_loop().time() + timeout * _SEND_WITHIN
         claims = await self._source.claim(room, int(timeout * _LEASE * 1000), among)
+        if claims:
+            self._has_claimed = True
+            self._wrong_namespace.end()
         weeded = await weed(self._source, claims)
         self._successors |= weeded.successors
         self._ended += weeded.unsent

@@ -114,7 +114,7 @@ class Source(ABC):
             await self._create(statements)
             _log.info("Upgraded the outbox at %s. Earlier releases can no longer use it", self.address)
         try:
-            found = await self._read_info()
+            found = await self.read_info(table)
         except MissingTable:
             await self._create(table.create())
             _log.warning(
@@ -122,7 +122,7 @@ class Source(ABC):
                 "check that both use the same database and namespace",
                 *(self.address, table.name),
             )
-            found = await self._read_info()
+            found = await self.read_info(table)
         if found != limits:
             insert = Statement(f"INSERT INTO {table.info} VALUES (?, ?, ?, ?)", limits)
             await self._run([Statement(f"DELETE FROM {table.info}"), insert], "write")
@@ -244,6 +244,16 @@ class Source(ABC):
             ORDER BY ordinal LIMIT 1"""
         return max((age_ms for (age_ms,) in await self._read(query)), default=0)
 
+    async def read_info(self, table: Table) -> Info | None:
+        """None until a relay has run on that table."""
+        found, _ = await self._run(
+            [Statement(table.read_info), Statement(f"SELECT 1 FROM {table.name} WHERE 1 = 0")], "read"
+        )
+        for values in found:
+            table.check(values[0])
+            return Info._make(values)
+        return None
+
     async def aclose(self) -> None:
         await self._connections.close()
 
@@ -308,16 +318,6 @@ class Source(ABC):
             await self._run(list(map(Statement, statements)), "durable")
         except ConfigurationError as error:
             raise ConfigurationError(cannot_create(self.table, str(error).partition(". Grant")[0])) from None
-
-    async def _read_info(self) -> Info | None:
-        table = self.table
-        found, _ = await self._run(
-            [Statement(table.read_info), Statement(f"SELECT 1 FROM {table.name} WHERE 1 = 0")], "read"
-        )
-        for values in found:
-            table.check(values[0])
-            return Info._make(values)
-        return None
 
     async def _read(self, query: str) -> Rows:
         return (await self._run([Statement(query)], "read"))[0]

@@ -10,6 +10,7 @@ from mqdelay.outbox._rows import Row
 
 VERSION = 2
 SCHEMA = "mqdelay"
+_MERGE = "mqdelay.merge_outboxes"
 NEVER_MS = 2**62
 """The `next_try_ms` of a row that is set aside. No relay claims it, and it affects no other row."""
 
@@ -191,7 +192,8 @@ class PostgresTable(Table):
     def find_old(self) -> str:
         """Format 1 had a table in each writer's schema. One that this user may not use is not ours."""
         return f"""SELECT CAST(CAST(relnamespace AS regnamespace) AS text) || '.' AS place,
-                coalesce(relacl, acldefault('r', relowner)) AS rights
+                coalesce(relacl, acldefault('r', relowner)) AS rights,
+                pg_table_is_visible(pg_class.oid) AS is_on_path
             FROM pg_class JOIN pg_attribute ON attrelid = pg_class.oid AND attname = 'seq'
             WHERE relname = '{self.bare_name}' AND relkind = 'r' AND relpersistence <> 't'
                 AND has_table_privilege(pg_class.oid, 'INSERT, DELETE')"""
@@ -213,6 +215,7 @@ class PostgresTable(Table):
                 EXCEPTION WHEN unique_violation OR duplicate_schema THEN NULL;
                 END;
             END IF;
+            {self._refuse_others_tables()}
             {self._retire_old()}
             {self._create_info()};
             is_new = to_regclass('{self.name}') IS NULL;
@@ -225,6 +228,17 @@ class PostgresTable(Table):
             END IF;
         END $create$"""
         ]
+
+    def _refuse_others_tables(self) -> str:
+        """Nothing tells a tenant's table from that of an application with another backend, but its owner."""
+        return f"""place = (SELECT min(one.place) FROM ({self.find_old}) AS one WHERE NOT is_on_path);
+            IF place IS NOT NULL AND to_regclass('{self.info}') IS NULL
+                AND current_setting('{_MERGE}', true) IS DISTINCT FROM 'on' THEN
+                RAISE insufficient_privilege USING MESSAGE =
+                    'it would take over ' || place || '{self.bare_name}, which is off the search path. '
+                    || 'If that belongs to another application, give this one a namespace of its own. '
+                    || 'If it is yours, start the migration with SET {_MERGE} = on';
+            END IF;"""
 
     def _retire_old(self) -> str:
         """Wait for the old processes' transactions, stop new ones, and free the names."""

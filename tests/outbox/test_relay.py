@@ -190,6 +190,21 @@ async def test_a_namespace_is_an_outbox_of_its_own(database, memory_site):
     assert database.waiting() == [stays.id]
 
 
+async def test_a_relay_on_a_mistyped_namespace_is_unhealthy(database, memory_site, monkeypatch, caplog):
+    monkeypatch.setattr(_flow, "_PREPARE_EVERY", 0)
+    monkeypatch.setattr(_flow, "_LONGEST_SLEEP_MS", 50)
+    database.create_table()
+    commit(database, lambda outbox: outbox.publish("order", 1))
+    relay = await start_relay(memory_site, with_options(database.url, namespace="mqdealy"))
+    assert relay.healthy
+    database.admin.execute(f"UPDATE {database.table} SET written_ms = written_ms - 61000")
+    await eventually(lambda: not relay.healthy)
+    assert "?namespace=mqdelay" in caplog.text
+
+    await start_relay(memory_site, database.url)
+    await eventually(lambda: relay.healthy)
+
+
 async def test_a_newer_table_is_refused(database, memory_site):
     database.create_table()
     database.admin.execute(f"INSERT INTO {database.table}_info VALUES (3, 0, 0, NULL)")

@@ -116,7 +116,9 @@ async def test_the_tables_of_every_schema_are_taken_over_with_their_grants(
     with pytest.raises(ConfigurationError, match="create_table"):
         async with limited.running(memory):
             pass
-    postgres.create_table()
+    with postgres.connect() as migration:
+        migration.execute("SET mqdelay.merge_outboxes = on")
+        Outbox(migration).create_table()
     async with limited.running(memory):
         await eventually(lambda: not postgres.waiting())
 
@@ -128,6 +130,24 @@ async def test_the_tables_of_every_schema_are_taken_over_with_their_grants(
             await eventually(lambda key=key: memory.get("order", key=key))
     tables = "SELECT schemaname || '.' || tablename FROM pg_tables WHERE tablename LIKE 'mqdelay%' ORDER BY 1"
     assert postgres.column(tables) == [postgres.table, f"{postgres.table}_info"]
+
+
+@LANE("postgres")
+@on_the_last
+async def test_another_applications_rows_are_not_taken_unasked(postgres, memory, release):
+    postgres.admin.execute("CREATE SCHEMA billing")
+    billing = f"{postgres.url}?options=-csearch_path%3Dbilling"
+    for url in (billing, postgres.url):
+        assert not write(release, url, "outbox.publish('order', 1)")
+
+    refusal = r"billing\.mqdelay_outbox.*namespace.*merge_outboxes"
+    with pytest.raises(ConfigurationError, match=refusal), postgres.connect() as writer:
+        Outbox(writer).publish("order", 2)
+    with pytest.raises(ConfigurationError, match=refusal):
+        async with Relay(postgres.url).running(memory):
+            pass
+    assert not write(release, billing, "outbox.publish('order', 3)")
+    assert postgres.column("SELECT count(*) FROM billing.mqdelay_outbox") == [2]
 
 
 @LANE("postgres")
