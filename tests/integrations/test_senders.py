@@ -10,7 +10,7 @@ import pytest
 from kombu.exceptions import OperationalError
 
 from mqdelay import InvalidArgument, OutcomeUnknown
-from mqdelay.backends.rabbitmq.bridge.bridge import Bridge
+from mqdelay.backends.rabbitmq.bridge.intake import Intake
 from mqdelay.backends.rabbitmq.sending import renewals
 from tests.integrations.senders import SENDERS, arrival, copies, listen
 from tests.operations.helpers import add_user
@@ -126,8 +126,8 @@ async def test_a_send_during_an_alarm_names_it_and_leaves_one_copy(site, server,
     for send in senders.values():
         await send("before", 0 if send is senders["bridge"] else 100)
     await eventually(lambda: copies(received, "before") == len(senders))
-    alarm_began, send_on = asyncio.Event(), Bridge._send
-    monkeypatch.setattr(Bridge, "_send", read_after_alarm_began)
+    alarm_began, send_on = asyncio.Event(), Intake._send
+    monkeypatch.setattr(Intake, "_send", read_after_alarm_began)
     await senders["bridge"]("bridge", 0)
 
     with memory_alarm(server):
