@@ -118,11 +118,12 @@ async def _read_info(driver: DatabaseDriver, table: Table) -> Rows | None:
 async def _create_in_savepoint(driver: DatabaseDriver, table: Table) -> None:
     await driver.execute("SAVEPOINT mqdelay")
     try:
-        for statement in table.create():
-            await driver.execute(statement)
+        first, *rest = table.create()
+        await driver.execute(first)  # Before any read, so that SQLite waits for its lock.
         if isinstance(table, SQLiteTable) and await driver.execute(table.find_old):
-            for statement in table.upgrade():
-                await driver.execute(statement)
+            rest = table.upgrade()
+        for statement in rest:
+            await driver.execute(statement)
     except Exception as error:
         await driver.execute("ROLLBACK TO SAVEPOINT mqdelay")
         code, reason = _postgres_error(error)
