@@ -114,7 +114,8 @@ class StallWatch:
         _log.debug("Asked the broker to try again from %s", some_of(sorted(names), 3))
 
     def _is_rung(self, name: str) -> bool:
-        return name.startswith(self._topology.name("wait."))
+        """A bridge's stamper counts as one: it too must never keep a message."""
+        return name.startswith((self._topology.name("wait."), self._topology.name("stamp.")))
 
     def _is_forwarder(self, name: str) -> bool:
         prefix = self._topology.name("")
