@@ -46,6 +46,10 @@ class Window:
         self._read_ahead: ReadAhead | None = ReadAhead(_FIRST_PREFETCH)
         self.prefetch = _FIRST_PREFETCH
 
+    def is_healthy(self, outage: Outage) -> bool:
+        """An outage counts only while there is work: another process may have finished what failed here."""
+        return self.reader is None or (self.reader.healthy and not (outage.ongoing and self.tasks))
+
     def fix(self, prefetch: int) -> None:
         """Keep to this size from now on."""
         self._read_ahead = None
@@ -105,8 +109,8 @@ class LastHop:
 
     @property
     def healthy(self) -> bool:
-        outlets = (window.reader for forwarder, window in self._windows.items() if forwarder.bridged)
-        return not self._outage.ongoing and all(reader and reader.healthy for reader in outlets)
+        outlets = (window for forwarder, window in self._windows.items() if forwarder.bridged)
+        return all(window.is_healthy(self._outage) for window in outlets)
 
     async def check(self) -> None:
         await self._broker.outbound.retry(self._offers.check)

@@ -86,8 +86,7 @@ class Intake:
 
     @property
     def healthy(self) -> bool:
-        reader = self._window.reader
-        return not (reader and (self._outage.ongoing or not reader.healthy))
+        return self._window.is_healthy(self._outage)
 
     @property
     def leads(self) -> bool:
