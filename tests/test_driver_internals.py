@@ -12,6 +12,7 @@ import tomllib
 import warnings
 from contextlib import closing
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import aiormq
 import pika
@@ -177,3 +178,14 @@ def test_django_marks_a_test_cases_own_atomic_blocks_and_lists_its_commit_callba
     """In a process of its own, since Django's settings can be made only once."""
     result = subprocess.run([sys.executable, "-c", _DJANGO_TEST_CASE], capture_output=True, text=True)
     assert result.returncode == 0 and "Ran 1 test" in result.stderr, result.stderr
+
+
+@pytest.mark.targets("postgres")
+async def test_asyncpg_remembers_where_and_as_whom_it_connected(server):
+    import asyncpg
+
+    url, connection = urlsplit(server.url), await asyncpg.connect(server.url)
+    login, address = connection._params, connection._addr
+    await connection.close()
+    assert (login.user, login.password, login.database) == (url.username, url.password, url.path[1:])
+    assert address[:2] == (url.hostname, url.port)

@@ -133,7 +133,7 @@ class Client:
         None does not mean that it was handled: it may be in a backlog, running or retrying.
 
         On a broker the answer comes from the key records, so it has no body. On RabbitMQ without `?keys=`,
-        a client's first look at a topic reads all of its records, so keep the client. If that outlasts the
+        a client's first look at a topic reads every key that waits, so keep the client. If that outlasts the
         timeout you get `Unavailable`, and the reading goes on for the next call.
         """
         return await self._session.get(topic, key)

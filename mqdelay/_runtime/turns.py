@@ -24,7 +24,7 @@ class Turn(Generic[T]):
 
     async def __aenter__(self) -> Self:
         line = self._lines.setdefault(self._key, {})
-        # One that has to wait goes alone too, or a later call could overtake it as it wakes.
+        # A call that waits behind an exclusive one is exclusive too, or a later call could overtake it.
         self._alone = self.asked_alone or (bool(line) and next(reversed(line))._alone)
         earlier = list(line) if self._alone else []
         line[self] = None

@@ -8,8 +8,8 @@ from starlette.responses import Response
 from mqdelay import InvalidArgument
 from mqdelay.admin import DeadLetter, Stats, Tally
 from mqdelay.web._formats import counted
-from mqdelay.web._jobs import Job
 from mqdelay.web._letters import Choice, across_kinds, by_kind, digest, matching, preview, read_number
+from mqdelay.web._operations import Operation
 from mqdelay.web._readings import Reading
 from mqdelay.web._rendering import list_view, redirect, render
 from mqdelay.web._site import Site, log_change, site_of, site_to_change
@@ -22,8 +22,8 @@ _UNCHANGED_SECONDS = 30
 
 async def show_errors(request: Request) -> Response:
     site, query = site_of(request), request.query_params
-    finished = site.jobs.get(query.get("job", ""))
-    if any(job.kind != "doctor" for job in site.jobs.running):
+    finished = site.operations.get(query.get("operation", ""))
+    if any(operation.kind != "doctor" for operation in site.operations.running):
         return render(request, "dead", failures=None, finished=None, choice=Choice.read(query))
     choice, stats = Choice.read(query), (await site.stats()).value
     reading = await _read_previews(site, choice)
@@ -102,12 +102,12 @@ async def _start(request: Request, kind: str) -> Response:
     site, choice = site_to_change(request), _bounded_choice(request)
     act = site.admin.replay if kind == "replay" else site.admin.drop
 
-    async def work(job: Job) -> Tally:
+    async def work(operation: Operation) -> Tally:
         ending = ", and then stopped"
         try:
             async with site.dead_letters_lock:
                 tally = await act(
-                    choice.group, choice.topic, where=choice, limit=choice.count, progress=job.advance
+                    choice.group, choice.topic, where=choice, limit=choice.count, progress=operation.advance
                 )
             left = {
                 "whose key was cancelled or published again": tally.withdrawn,
@@ -119,13 +119,13 @@ async def _start(request: Request, kind: str) -> Response:
             site.readings.forget()
             verb = "replayed" if kind == "replay" else "dropped"
             inbox = f"group {choice.group!r} on {choice.topic!r}"
-            log_change(request, f"{verb} {counted(job.done, 'dead letter')} of {inbox}{ending}")
+            log_change(request, f"{verb} {counted(operation.done, 'dead letter')} of {inbox}{ending}")
 
-    # A form that is sent twice names the same job.
+    # A form that is sent twice names the same operation.
     id = digest(f"{kind} {choice} {request.state.form.get('seen')}")
-    if id not in site.jobs or site.jobs[id].error:
-        await site.jobs.start(id, kind, choice.count or 0, work)
-    return redirect(request, "dead", job=id, **list_view(request))
+    if id not in site.operations or site.operations[id].error:
+        await site.operations.start(id, kind, choice.count or 0, work)
+    return redirect(request, "dead", operation=id, **list_view(request))
 
 
 def _bounded_choice(request: Request) -> Choice:

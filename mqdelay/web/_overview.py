@@ -11,8 +11,8 @@ from starlette.responses import Response
 
 from mqdelay import Unsupported
 from mqdelay.admin import Finding, GroupStats, Stats
-from mqdelay.web._jobs import Job
-from mqdelay.web._readings import StillReading
+from mqdelay.web._operations import Operation
+from mqdelay.web._readings import PageNotReady
 from mqdelay.web._rendering import redirect, render
 from mqdelay.web._site import Site, site_of
 
@@ -52,7 +52,7 @@ async def show(request: Request) -> Response:
         topics=_groups_by_topic(stats, keyed or (), site.named_topics),
         bars=bars,
         keyed=keyed,
-        doctor=site.jobs.get("doctor"),
+        doctor=site.operations.get("doctor"),
         taken_at=reading.taken_at,
     )
 
@@ -60,11 +60,11 @@ async def show(request: Request) -> Response:
 async def run_doctor(request: Request) -> Response:
     site = site_of(request)
 
-    async def examine(_: Job) -> tuple[list[Finding], datetime]:
+    async def examine(_: Operation) -> tuple[list[Finding], datetime]:
         async with site.dead_letters_lock:
             return await site.admin.doctor(site.group, site.topic), datetime.now(UTC)
 
-    await site.jobs.start("doctor", "doctor", 0, examine)
+    await site.operations.start("doctor", "doctor", 0, examine)
     return redirect(request, "./#doctor")
 
 
@@ -83,7 +83,7 @@ async def _keyed_messages(site: Site) -> dict[str, Keyed] | None:
 
     try:
         return (await site.readings.get("keyed", read)).value
-    except (Unsupported, StillReading):
+    except (Unsupported, PageNotReady):
         return None
 
 

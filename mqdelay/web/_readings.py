@@ -22,7 +22,7 @@ _REST_FACTOR, _LONGEST_REST_SECONDS = 3, 30
 """The next reading waits this many times as long as the last one took, so that no page hogs the server."""
 
 
-class StillReading(MqdelayError):
+class PageNotReady(MqdelayError):
     """The reading goes on, and a later request will get it."""
 
 
@@ -70,7 +70,7 @@ class Readings:
             task.result()
         if isinstance(slot.outcome, Reading):
             return slot.outcome
-        raise (slot.outcome or StillReading()).with_traceback(None)
+        raise (slot.outcome or PageNotReady()).with_traceback(None)
 
     def forget(self) -> None:
         """After a change, so that the next page shows it."""

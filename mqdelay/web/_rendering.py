@@ -11,7 +11,7 @@ from starlette.responses import HTMLResponse, PlainTextResponse, RedirectRespons
 
 from mqdelay import ConfigurationError, InvalidArgument, Unsupported
 from mqdelay.web._formats import body_text, counted, from_now, indented, link, visible, words_and_times
-from mqdelay.web._readings import REFRESH_SECONDS, StillReading
+from mqdelay.web._readings import REFRESH_SECONDS, PageNotReady
 from mqdelay.web._site import site_of
 from mqdelay.web._ticks import is_tick, runs_at
 
@@ -43,7 +43,7 @@ def render(
         "query": request.query_params,
         "back": urlencode(list_view(request)),
         "page": request.url.path.rpartition("/")[2],
-        "refresh": 0 if needs_reload else 1 if site.jobs.running else REFRESH_SECONDS,
+        "refresh": 0 if needs_reload else 1 if site.operations.running else REFRESH_SECONDS,
         "taken_at": None,
         "needs_reload": needs_reload,
     }
@@ -84,7 +84,7 @@ async def explain(request: Request, error: Exception) -> Response:
             kind, status, text = "unsupported", 200 if request.method == "GET" else 409, str(error)
         case ConfigurationError() if request.method == "GET":
             kind, status, text = "unready", 503, str(error)
-        case StillReading():
+        case PageNotReady():
             kind, status, text = "slow", 503, ""
         case _:
             kind, status, text = "down", 503, str(error)

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from mqdelay import Client, Topic, Worker
 from mqdelay.admin import Admin, Stats
 from mqdelay.web._backlogs import Backlogs
-from mqdelay.web._jobs import Jobs
+from mqdelay.web._operations import Operations
 from mqdelay.web._readings import Reading, Readings
 
 _log = logging.getLogger("mqdelay.web")
@@ -28,7 +28,7 @@ class Site:
         self.topic = topic.name if isinstance(topic, Topic) else topic
         self.allow_changes = allow_changes
         self.readings = Readings()
-        self.jobs = Jobs()
+        self.operations = Operations()
         self.backlogs = Backlogs()
         self.dead_letters_lock = asyncio.Lock()
         """A broker does not count the dead letters that are being read, so the two take turns."""
@@ -50,7 +50,7 @@ class Site:
         return await self.readings.get("stats", count)
 
     async def close(self) -> None:
-        await self.jobs.close()
+        await self.operations.close()
         await self.readings.close()
 
 

@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from mqdelay import InvalidArgument, Pending, Unsupported
 from mqdelay.admin import GroupStats, PendingList
-from mqdelay.web._readings import Reading, StillReading
+from mqdelay.web._readings import PageNotReady, Reading
 from mqdelay.web._rendering import list_view, redirect, render
 from mqdelay.web._site import Site, log_change, site_of, site_to_change
 from mqdelay.web._ticks import RecurringJob, is_tick, read_jobs
@@ -96,7 +96,7 @@ async def _read_topics(site: Site) -> list[str] | None:
 
 async def _recurring_jobs(site: Site, topics: list[str]) -> list[RecurringJob]:
     groups: list[GroupStats] = []
-    with suppress(StillReading):  # Counting waits for a replay, and this list need not.
+    with suppress(PageNotReady):  # Counting waits for a replay, and this list need not.
         groups += (await site.stats()).value.groups or ()
     return (await site.readings.get("jobs", lambda: read_jobs(site.admin, topics, groups))).value
 

@@ -305,9 +305,6 @@ local function delete_inbox(group, topic)
   groups[group] = nil
   redis.call('HDEL', INBOXES, topic)
   if next(groups) then
-    for other in pairs(groups) do
-      groups[other] = 0 -- A worker of format 1's first release fails on what is older than all of these.
-    end
     redis.call('HSET', INBOXES, topic, cjson.encode(groups))
   end
 end

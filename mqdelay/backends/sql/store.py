@@ -256,8 +256,6 @@ class SqlStore:
             f"""DELETE FROM {self._inboxes} WHERE {_INBOX}
                 AND NOT EXISTS (SELECT 1 FROM {self._messages} WHERE {_INBOX})
                 AND NOT EXISTS (SELECT 1 FROM {self._messages} WHERE {_UNCOPIED} AND wake_ms <= @now)""",
-            # A worker of format 1's first release discards what is older than every inbox's `since_ms`.
-            f"UPDATE {self._inboxes} SET since_ms = 0 WHERE topic = :topic",
             f"SELECT NOT {self._declared}",
         ]
         return await self._change_inbox(inbox, steps)
@@ -270,7 +268,6 @@ class SqlStore:
             f"""INSERT INTO {self._inboxes} SELECT :topic, :to, 0
                 WHERE {self._declared} AND {is_empty} ON CONFLICT DO NOTHING""",
             f"DELETE FROM {self._inboxes} WHERE {_INBOX} AND {is_empty}",
-            f"UPDATE {self._inboxes} SET since_ms = 0 WHERE topic = :topic",  # As in `remove_some`.
             f"SELECT NOT {self._declared}",
         ]
         return await self._change_inbox(inbox, steps, to=group)

@@ -159,7 +159,7 @@ async function refresh() {
 // A list is the same list whatever was just done on it.
 function viewName() {
   const query = new URLSearchParams(location.search);
-  for (const name of ["job", "cancelled", "ran", "done", "resumed"]) query.delete(name);
+  for (const name of ["operation", "cancelled", "ran", "done", "resumed"]) query.delete(name);
   return `${location.pathname}?${[...query].filter(([, value]) => value).sort()}`;
 }
 
