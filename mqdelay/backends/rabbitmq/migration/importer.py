@@ -2,31 +2,23 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AsyncExitStack
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
 from mqdelay._contract.setup import Forwarding
 from mqdelay._model.errors import InvalidArgument, MqdelayError, OutcomeUnknown, Refused
 from mqdelay._model.limits import DAY_MS, MAX_DELAY_MS, WINDOW_BYTES
-from mqdelay.backends.rabbitmq.bridge.broker_clock import BrokerClock, Stamp
 from mqdelay.backends.rabbitmq.broker import Broker
+from mqdelay.backends.rabbitmq.migration.destinations import Addressed, ToExchange, address_own
 from mqdelay.backends.rabbitmq.migration.export import BadLine, Exported, Heading
 from mqdelay.backends.rabbitmq.migration.journal import Journal
-from mqdelay.backends.rabbitmq.own_exchange import OwnExchange
 from mqdelay.backends.rabbitmq.topology import wire
 from mqdelay.backends.rabbitmq.topology.ladder import Ladder
-from mqdelay.backends.rabbitmq.topology.pass_through import DELAY_HEADER, highest_priority, read_delay, resent
 from mqdelay.backends.rabbitmq.topology.plugin import Plugin
-from mqdelay.backends.rabbitmq.topology.resources import TO_HEADER, ResourceSet, UsersExchange
 
 # This many at most are in doubt after a kill.
 _BATCH_SIZE = 500
-# How far the broker's time, as we read it, may be behind the real one.
-_CLOCK_PRECISION_MS = 3000
-
-_Send = Callable[[Exported], asyncio.Future[None]]
 
 
 @dataclass
@@ -64,16 +56,21 @@ class Importer:
         if target is not None and heading.exchange == own_exchange:
             raise InvalidArgument("these messages are from ?delay=plugin, and know their way: leave out --to")
 
-        async with AsyncExitStack() as stack:
-            send = (
-                self._send_own
-                if target is None
-                else await self._sender(Forwarding(target, unroutable), stack)
-            )
-            journal = Journal(self._broker, own_exchange if target is None else target)
-            await stack.enter_async_context(journal.held())
-            for batch in self._batches(lines, journal):
-                await self._send_batch(batch, send, journal)
+        address: Callable[[Exported], Awaitable[Addressed]] = address_own
+        if target is not None:
+            exchange = ToExchange(self._broker, Forwarding(target, unroutable), self.tally.changes)
+            await exchange.start()
+            address = exchange.address
+        journal = Journal(self._broker, own_exchange if target is None else target)
+        async with journal.held():
+            for messages in self._batches(lines, journal):
+                batch = []
+                for message in messages:
+                    try:
+                        batch.append((message, self._check_due(await address(message))))
+                    except wire.Unreadable as error:
+                        self._reject(message.line, str(error))
+                await self._send_batch(batch, journal)
 
     def _find_heading(self, lines: Iterator[Heading | Exported | BadLine]) -> Heading:
         before: list[BadLine] = []
@@ -118,23 +115,23 @@ class Importer:
         if batch:
             yield batch
 
-    async def _send_batch(self, batch: list[Exported], send: _Send, journal: Journal) -> None:
-        doubts = {message.id for message in batch} & journal.in_doubt
-        self._warn_of_copies([message for message in batch if message.id in doubts])
-        await journal.note(sending=[message.id for message in batch])
+    async def _send_batch(self, batch: list[tuple[Exported, Addressed]], journal: Journal) -> None:
+        broker, messages = self._broker, [message for message, _ in batch]
+        doubts = {message.id for message in messages} & journal.in_doubt
+        self._warn_of_copies([message for message in messages if message.id in doubts])
+        await journal.note(sending=[message.id for message in messages])
 
-        connection, sending = self._broker.outbound.connection, []
-        not_sent: list[str] = []
-        for message in batch:
-            try:
-                sending.append((message, send(message)))
-            except wire.Unreadable as error:
-                self._reject(message.line, str(error))
-                not_sent.append(message.id)
-        outcomes = await asyncio.gather(*(future for _, future in sending), return_exceptions=True)
+        connection = broker.outbound.connection
+        sending = [
+            broker.publisher.publish(
+                message.routing_keys[0], message.body, properties, due_ms, partial(broker.router.route, to)
+            )
+            for message, (to, properties, due_ms) in batch
+        ]
+        outcomes = await asyncio.gather(*sending, return_exceptions=True)
 
-        sent, failure = [], None
-        for (message, _), outcome in zip(sending, outcomes, strict=True):
+        sent, not_sent, failure = [], [], None
+        for message, outcome in zip(messages, outcomes, strict=True):
             if outcome is None:
                 sent.append(message)
             elif isinstance(outcome, Refused):
@@ -143,70 +140,19 @@ class Importer:
                 failure = outcome
             if isinstance(outcome, MqdelayError) and not isinstance(outcome, OutcomeUnknown):
                 not_sent.append(message.id)
-        if self._broker.outbound.connection is not connection:  # The publisher sent some of them again.
+        if broker.outbound.connection is not connection:  # The publisher sent some of them again.
             self._warn_of_copies([message for message in sent if message.id not in doubts])
         self.tally.imported += len(sent)
         await journal.note(sent=[m.id for m in sent], not_sent=[id for id in not_sent if id not in doubts])
         if failure:
             raise failure
 
-    async def _sender(self, forwarding: Forwarding, stack: AsyncExitStack) -> _Send:
-        broker, connector = self._broker, self._broker.outbound
-        exchange = OwnExchange(broker.forwarder_for(forwarding), broker)
-        stack.push_async_callback(exchange.close)
-        if forwarding.target:
-            users = ResourceSet("the user's exchange", (UsersExchange(forwarding.target),))
-            await connector.retry(lambda: connector.declare([users]))
-        channel = await connector.retry(connector.channel)
-        highest = highest_priority(channel.broker_version)
-        channel.close()
-        return partial(self._send, exchange, highest, await self._skew_ms())
-
-    async def _skew_ms(self) -> int:
-        """How far our clock is ahead of the broker's, which the due times were taken from."""
-        broker = self._broker
-        clock = BrokerClock(broker.router.topology, broker.outbound, broker.publisher)
-        await clock.set()
-        if not (since_epoch_ms := clock.since(Stamp(0, {}))):
-            return 0
-        skew_ms = broker.clock.now_ms() - since_epoch_ms
-        return 0 if 0 <= skew_ms <= _CLOCK_PRECISION_MS else skew_ms
-
-    def _send(
-        self, exchange: OwnExchange, highest: int, skew_ms: int, message: Exported
-    ) -> asyncio.Future[None]:
-        original, changes = message.properties, self.tally.changes
-        properties, (key, *more_keys) = resent(original, message.due_ms), message.routing_keys
-        due_ms = self._check_due(message.due_ms + skew_ms)
-        headers = properties.headers
-        assert headers is not None
-        if delay_ms := read_delay(headers.get(DELAY_HEADER)):
-            headers[DELAY_HEADER] = -delay_ms  # As the plugin does.
-        if set(more_keys) - {key, *map(str, headers.get("CC") or ())}:
-            headers["CC"] = more_keys
-            changes["have their BCC keys in CC"] += 1
-        if (properties.priority or 0) > highest:
-            properties.priority = highest
-            changes[f"have their priority lowered to {highest}"] += 1
-        changes.update(f"lost their {name}" for name in ("expiration", "user_id") if getattr(original, name))
-        return exchange.send(key, message.body, properties, due_ms)
-
-    def _send_own(self, message: Exported) -> asyncio.Future[None]:
-        """The plugin may have held it for only the first 49.7 days, so its own header says when it is due."""
-        broker, headers = self._broker, message.properties.headers or {}
-        if not isinstance(to := headers.get(TO_HEADER), str):
-            raise wire.Unreadable(f"it has no {TO_HEADER} header, so mqdelay did not publish it")
-        properties = wire.fresh(message.properties)
-        due_ms = self._check_due(wire.due_time(headers, message.due_ms))
-        route_for = partial(broker.router.route, to)
-        return broker.publisher.publish(message.routing_keys[0], message.body, properties, due_ms, route_for)
-
-    def _check_due(self, due_ms: int) -> int:
-        wait_ms = self._broker.clock.wait_until(due_ms)
+    def _check_due(self, addressed: Addressed) -> Addressed:
+        wait_ms = self._broker.clock.wait_until(addressed.due_ms)
         if wait_ms > MAX_DELAY_MS:
             raise wire.Unreadable(f"it is due in over {MAX_DELAY_MS // DAY_MS} days")
         self.tally.overdue += not wait_ms
-        return due_ms
+        return addressed
 
     def _reject(self, line: int, reason: str) -> None:
         self.tally.bad += 1
