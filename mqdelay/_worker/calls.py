@@ -83,7 +83,9 @@ async def within(seconds: float, running: Awaitable[object], where: Callable[[],
     except TimeoutError as error:
         if not limit.expired():
             raise
-        late = TimeoutError(f"the handler ran past its timeout of {seconds:g}s")
-        if place := where():
-            error.add_note(f"Its thread cannot be stopped, and is at:\n{place}")
-        raise late from error
+        cause = (
+            TimeoutError(f"its thread cannot be stopped, and is at:\n{place}")
+            if (place := where())
+            else error
+        )
+        raise TimeoutError(f"the handler ran past its timeout of {seconds:g}s") from cause

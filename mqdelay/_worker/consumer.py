@@ -103,6 +103,10 @@ class Consumer:
         return not self.stopping and self._slots() <= 0
 
     @property
+    def abandoned_threads(self) -> int | None:
+        return len(self._threads.abandoned) if self._threads and self._spare_threads else None
+
+    @property
     def waiting_for_a_turn(self) -> list[Job]:
         return list(self._limiter.waiting()) if self._limiter else []
 

@@ -43,6 +43,9 @@ class Throttled(Snooze):
     other message of the topic. If the handler's limit has `per=`, only that customer's messages wait.
     """
 
+    def __init__(self, after: Duration) -> None:
+        super().__init__(after)
+
 
 class Reject(Exception):
     """Raise this in a handler to send the message to dead letters now, with no more retries.

@@ -304,6 +304,13 @@ def waiting_for_a_turn(worker: Worker) -> int:
     return sum(len(one.waiting_for_a_turn) for one in worker._consumers)
 
 
+def abandoned_threads(worker: Worker) -> dict[str, int]:
+    """For each topic whose plain handler has a `timeout=`. Safe on any thread."""
+    return {
+        one.inbox.topic: count for one in worker._consumers if (count := one.abandoned_threads) is not None
+    }
+
+
 def running_on(worker: Worker) -> Session | None:
     """The session of the client that it runs on, if it is running. Safe on any thread."""
     return next((one.session for one in worker._consumers), None)

@@ -110,8 +110,9 @@ def _judge_groups(stats: Stats, scope: Scope) -> Iterator[Finding]:
 
 
 def _judge_pauses(stats: Stats) -> Iterator[Finding]:
-    if stats.pauses is None and stats.groups is not None:
-        yield Finding("unknown", "Pauses could not be read", "Check that this user may read them")
+    if stats.pauses is None:
+        fix = "Name the group" if stats.groups is None else "Check that this user may read them"
+        yield Finding("unknown", "Pauses could not be read", fix)
     for pause in stats.pauses or ():
         if pause.throttled:
             yield Finding("ok", str(pause))

@@ -66,7 +66,7 @@ def stats_screen(stats: Stats) -> RenderableType:
         parts.append(Text.assemble(("Groups", "bold"), ": ", "unknown" if stats.groups is None else "none"))
     if stats.pauses:
         parts += ["", *(_text(str(pause), "yellow") for pause in stats.pauses)]
-    elif stats.pauses is None and stats.groups:
+    elif stats.pauses is None and stats.groups != []:
         parts += ["", _heading("Pauses", None)]
     if stats.note:
         parts += ["", _text(f"{stats.note}.", "dim")]

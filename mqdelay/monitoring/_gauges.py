@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, Self, cast, runtime_chec
 from mqdelay._contract.admin import Glances, Stats
 from mqdelay._model.envelope import Inbox
 from mqdelay._runtime.supervision import BackgroundLoop
-from mqdelay._worker.worker import Worker, running_on
+from mqdelay._worker.worker import Worker, abandoned_threads, running_on
 
 if TYPE_CHECKING:
     from mqdelay.outbox import Backlog
@@ -25,6 +25,7 @@ _REST_PER_SECOND_OF_COUNTING = 30
 _HELP = {
     "mqdelay_healthy": "1 if /health answers 200, and otherwise 0.",
     "mqdelay_oldest_attempt_seconds": "How long the oldest running attempt has run.",
+    "mqdelay_abandoned_threads": "Threads that still run an attempt which has timed out.",
     "mqdelay_paused": "1 while a pause or a throttle holds the topic back, and otherwise 0.",
     "mqdelay_limited": "1 for a topic that has a limit.",
     "mqdelay_ready": "Messages that are due, and that no worker holds.",
@@ -83,6 +84,8 @@ class Gauges:
             for topic, seconds in worker.oldest_attempts.items():
                 samples.append(Sample("mqdelay_oldest_attempt_seconds", seconds, worker.group, topic))
                 samples.append(Sample("mqdelay_paused", topic in paused, worker.group, topic))
+            for topic, count in abandoned_threads(worker).items():
+                samples.append(Sample("mqdelay_abandoned_threads", count, worker.group, topic))
             samples += (Sample("mqdelay_limited", 1, worker.group, topic) for topic in worker.limits)
         return samples
 

@@ -9,6 +9,7 @@ import pytest
 
 from mqdelay import Limit, Outgoing, Unavailable, Worker
 from mqdelay._worker import stalls
+from mqdelay.monitoring._gauges import Gauges, Sample
 from tests.support import Recorder, eventually, wait_for_dead
 
 in_memory = pytest.mark.targets("memory")
@@ -156,6 +157,7 @@ async def test_abandoned_threads_are_bounded_and_cost_other_messages_no_attempt(
         await mq.publish_many(Outgoing("order", n) for n in range(30))
         await eventually(lambda: worker.needs_restart)
         assert not worker.healthy
+        assert Sample("mqdelay_abandoned_threads", 20, "a", "order") in Gauges([worker]).read(False)
         rival = Recorder()
         async with rival.worker.running(mq):
             await rival.wait_for(10)
