@@ -14,6 +14,7 @@ from mqdelay._runtime.deadlines import deadline
 from mqdelay._runtime.supervision import BackgroundLoop, Outage, any_crashed
 from mqdelay._runtime.tasks import cancel_and_wait, spawn
 from mqdelay.outbox._doctor import find_unserved
+from mqdelay.outbox._refused_moves import RefusedMoves
 from mqdelay.outbox._rows import Row
 from mqdelay.outbox._source import Claim, Failure, Settlement, Source
 from mqdelay.outbox._table import Info
@@ -46,6 +47,8 @@ class Flow:
         self._target_trouble = Outage(_HELD_UP.format(session.address))
         self._wrong_namespace = Outage("The relay has found no row, and may have the wrong namespace")
         self._has_claimed = False
+        self._refused_moves = RefusedMoves(source, session)
+        self._next_tidying = 0.0
         self._prepared_until = 0.0
         self._stopping = False
         self._wake = asyncio.Event()
@@ -107,6 +110,7 @@ class Flow:
         try:
             await self._prepare()
             await self._settle()
+            await self._tidy()
             wait_ms = await self._claim()
         except MqdelayError as error:
             self._prepared_until = 0.0
@@ -127,9 +131,14 @@ class Flow:
                 self._wrong_namespace.end()
             self._prepared_until = now + _PREPARE_EVERY
 
+    async def _tidy(self) -> None:
+        if (now := asyncio.get_running_loop().time)() >= self._next_tidying:
+            await self._refused_moves.drop_those_whose_message_is_gone()
+            self._next_tidying = now() + _PREPARE_EVERY
+
     async def _settle(self) -> None:
         if settlements := list(self._ended):
-            await self._source.settle(settlements)
+            await self._source.settle(settlements + self._refused_moves.overtaken_by(settlements))
             del self._ended[: len(settlements)]
             for claim, failure in settlements:
                 if (successor := self._successors.pop(claim.ordinal, None)) and not failure:

@@ -232,6 +232,11 @@ class Source(ABC):
             WHERE next_try_ms > 0 AND refused = 1 ORDER BY next_try_ms, ordinal LIMIT {count}"""
         return list(map(_to_claim, await self._read(query)))
 
+    async def set_aside_moves(self, count: int) -> list[Claim]:
+        query = f"""SELECT {self._columns(body=False)} FROM {self.table.name}
+            WHERE next_try_ms = {NEVER_MS} AND operation = 'reschedule' ORDER BY ordinal LIMIT {count}"""
+        return list(map(_to_claim, await self._read(query)))
+
     async def namespaces(self) -> list[str]:
         """All that have an outbox in this database."""
         self._database.check_exists()

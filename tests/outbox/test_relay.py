@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 from harness import Proxy
-from mqdelay import Client, ConfigurationError, NotSent, Outgoing, Refused, Topic
+from mqdelay import Client, ConfigurationError, NotSent, Outgoing, Refused, Topic, Unsupported
 from mqdelay._client.client import session_of
 from mqdelay.outbox import Outbox, Relay, _flow
 from tests.outbox.conftest import SERVERS
@@ -203,6 +203,27 @@ async def test_a_relay_on_a_mistyped_namespace_is_unhealthy(database, memory_sit
 
     await start_relay(memory_site, database.url)
     await eventually(lambda: relay.healthy)
+
+
+@pytest.mark.parametrize("end", ["publish", "gone"])
+async def test_a_refused_reschedule_is_kept_only_while_its_message_waits(database, memory, monkeypatch, end):
+    async def refuse(*_):
+        raise Unsupported("it can only postpone")
+
+    monkeypatch.setattr(session_of(memory), "reschedule", refuse)
+    monkeypatch.setattr(_flow, "_PREPARE_EVERY", 0 if end == "gone" else 3600)
+    monkeypatch.setattr(_flow, "_LONGEST_SLEEP_MS", 50)
+    database.create_table()
+    async with Relay(database.url).running(memory):
+        for key in ("ends", "waits"):
+            await memory.publish("order", 1, key=key, delay="1h")
+            commit(database, lambda outbox, key=key: outbox.reschedule("order", key=key, delay="1s"))
+        await eventually(lambda: database.waiting("refused") == [1, 1])
+        if end == "publish":
+            commit(database, lambda outbox: outbox.publish("order", 2, key="ends", delay="2h"))
+        else:
+            await memory.cancel("order", key="ends")
+        await eventually(lambda: database.waiting("message_key") == ["waits"], 10)
 
 
 async def test_a_newer_table_is_refused(database, memory_site):
