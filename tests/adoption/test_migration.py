@@ -120,7 +120,7 @@ async def test_an_export_takes_only_what_it_is_told_to_and_can_be_undone(theirs,
     assert len(exported(await export("--from", "mail @2"))[1]) == 2
 
     headers = {"CC": ["cc"], "BCC": ["bcc"], "raw": bytearray(b"\xff")}
-    await theirs.publish("orders", b"\x00" * 300_000, "order.é +", 8000, headers, correlation_id="c")
+    await theirs.publish("orders", b"\x00" * 300_000, "order.é +", 25_000, headers, correlation_id="c")
     _, [message] = exported(await export("--from", "orders"))
     assert (message.routing_keys[0], {*message.routing_keys[1:]}) == ("order.é +", {"cc", "bcc"})
     assert (message.properties.correlation_id, message.properties.headers["raw"]) == ("c", b"\xff")
@@ -132,8 +132,8 @@ async def test_an_export_takes_only_what_it_is_told_to_and_can_be_undone(theirs,
 
 async def test_what_waits_under_delay_plugin_moves_with_its_keys(site, mq, command, export):
     seen = await site.record(url=plain(site.url))
-    await mq.publish("order", "kept", delay="6s", key="kept")
-    await mq.publish("order", "cancelled", delay="6s", key="gone")
+    await mq.publish("order", "kept", delay="25s", key="kept")
+    await mq.publish("order", "cancelled", delay="25s", key="gone")
     file = await export()
     await mq.cancel("order", key="gone")
     assert "Imported 2 of 2" in await command("plugin", "import", file, url=plain(site.url))
