@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, ExitStack, contextmanager
 
 import dramatiq
 import pytest
@@ -130,7 +130,11 @@ async def test_a_send_during_an_alarm_names_it_and_leaves_one_copy(site, server,
     monkeypatch.setattr(Intake, "_send", read_after_alarm_began)
     await senders["bridge"]("bridge", 0)
 
-    with memory_alarm(server):
+    async with AsyncExitStack() as stack:
+        # On threads: these take seconds, and a bridge whose loop is blocked that long loses its lead.
+        alarm = ExitStack()
+        stack.push_async_callback(asyncio.to_thread, alarm.close)
+        await asyncio.to_thread(alarm.enter_context, memory_alarm(server))
         alarm_began.set()
         failures = await asyncio.gather(
             *(senders[name](name, 100) for name in errors), return_exceptions=True
