@@ -17,7 +17,8 @@ from mqdelay import Client, Unsupported
 from mqdelay._model.durations import format_ms
 from tests.support import ROOT, eventually
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -29,19 +30,17 @@ def name_of(page):
     return page.relative_to(ROOT).as_posix()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=name_of)
+@pytest.mark.parametrize("page", [page for page in PAGES[1:] if blocks(page, "python")], ids=name_of)
 @pytest.mark.targets("rabbitmq-4.3")
 async def test_python_blocks_run(page, site, monkeypatch):
     monkeypatch.setenv("MQDELAY_URL", site.url)
     monkeypatch.chdir(site.folder)
-    module = types.ModuleType("page")
-    monkeypatch.setitem(sys.modules, "page", module)
+    module = types.ModuleType("app")  # The tutorial imports its first block by this name.
+    monkeypatch.setitem(sys.modules, "app", module)
     for block in blocks(page, "python"):
         if excerpt := re.match(r"# from (\S+)\n", block):
             lines = [line.strip() for line in (ROOT / excerpt[1]).read_text().splitlines()]
             assert "\n".join(line.strip() for line in block.splitlines()[1:]) in "\n".join(lines)
-        elif "asyncio.run(" in block:
-            await asyncio.to_thread(exec, block, vars(module))
         elif running := eval(compile(block, page.name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), vars(module)):
             await running
     for name, test in list(vars(module).items()):
@@ -50,19 +49,36 @@ async def test_python_blocks_run(page, site, monkeypatch):
 
 
 @pytest.mark.targets("rabbitmq-4.3", "sqlite")
+def test_the_readmes_program_prints_what_it_says(site):
+    [program], [promised] = blocks(README, "python"), blocks(README, "text")
+    environment = os.environ | {"MQDELAY_URL": site.url}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True) == promised
+
+
+@pytest.mark.targets("rabbitmq-4.3", "sqlite")
 async def test_the_tutorials_commands_run(site):
     tutorial = ROOT / "docs/tutorial.md"
-    (site.folder / "app.py").write_text(blocks(tutorial, "python")[0])
-    run, publish = ([sys.executable, "-m", *shlex.split(line)] for line in blocks(tutorial, "sh")[1:3])
+    for name, program in zip(("app.py", "shop.py"), blocks(tutorial, "python"), strict=False):
+        (site.folder / name).write_text(program)
+    run, *commands = (
+        [sys.executable, *(words[1:] if words[0] == "python" else ["-m", *words])]
+        for words in map(shlex.split, "".join(blocks(tutorial, "sh")).splitlines())
+        if words[0] != "export"
+    )
     where = {"cwd": site.folder, "env": os.environ | {"MQDELAY_URL": site.url}}
     output = site.folder / "output"
     with output.open("w") as stdout, subprocess.Popen(run, stdout=stdout, **where) as worker:
         try:
-            await asyncio.to_thread(subprocess.run, publish, check=True, **where)
-            await eventually(lambda: output.read_text() == "order 7 expired\n")
+            printed = [
+                await asyncio.to_thread(subprocess.check_output, command, text=True, **where)
+                for command in commands
+            ]
+            await eventually(lambda: output.read_text().count("\n") == 2)
         finally:
             worker.terminate()
     assert worker.returncode == 0
+    assert printed[1] == blocks(tutorial, "text")[0]
+    assert sorted(output.read_text().splitlines()) == ["order 7 expired", "order 9 expired"]
 
 
 def anchors(page):
