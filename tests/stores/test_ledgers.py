@@ -117,3 +117,27 @@ async def test_a_ticks_state_lasts_only_a_day_past_its_time(new_ledger, target):
     else:
         [(life_ms,)] = await ledger._store._db.read(f"SELECT expires_ms - @now FROM {ledger._store._db.keys}")
     assert 3 * DAY_MS - 60_000 < life_ms < 3 * DAY_MS + 60_000
+
+
+async def test_a_cancel_by_prefix_that_the_store_has_lost_withdraws_nothing_later(new_ledger, target):
+    """It goes after 400 days, or with a restore from a backup. A new client then never hears of it."""
+    worker = new_ledger()
+    await worker.write("order", Record("cancel-prefix", "7"))
+    await worker.write("order", Record("cancel", "7"))
+    if target.name == "redis":
+        await worker._store._server.call("DEL", worker._store._prefixes)
+    else:
+        await worker._store._db.run([Statement(f"DELETE FROM {worker._store._db.prefixes}")], "write")
+    version = await publish(new_ledger())
+    assert await current(worker, version) == [True]
+    await new_ledger().write("order", Record("cancel-prefix", "7"))
+    assert await current(worker, version) == [False]
+
+
+@pytest.mark.targets("sqlite", "postgres")
+async def test_a_key_that_had_no_message_at_the_upgrade_is_listed_once_it_has_one(new_ledger):
+    ledger = new_ledger()
+    await publish(ledger)
+    await ledger._store._db.run([Statement(f"UPDATE {ledger._store._db.keys} SET topic = ''")], "write")
+    await publish(ledger)
+    assert [entry.key for entry in await ledger.entries("order", (0, ""), 1, 9)] == ["7"]

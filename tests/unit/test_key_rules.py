@@ -157,3 +157,19 @@ def test_a_key_that_only_gets_offers_keeps_a_bounded_state_and_misjudges_nothing
             state = apply(state, Record(kind, "7", str(number), "id", number, now_ms=number), number)
     assert len(state.holds) == 1000
     assert [state.held_until(number) for number in (199, 200, 1199)] == [None, 200, 1199]
+
+
+def test_a_snapshot_holds_no_cancel_by_prefix_and_nothing_that_one_withdrew():
+    index, records = KeyIndex(CLOCK), []
+    for key in ("a1", "b1"):
+        records += [Record("begin", key, key), Record("commit", key, key, "id", NOW + 1)]
+    for offset, record in enumerate([*records, Record("cancel-prefix", "a")]):
+        index.add(offset, f"writer:{offset + 1}", to_json(encode(record)))
+    parts = index.export()
+    next(parts)
+    index.add(9, "writer:9", to_json(encode(Record("cancel-prefix", "b"))))  # Too late for this snapshot.
+    assert {table: [row[0] for row in rows] for table, rows in parts} == {
+        "writers": ["writer"],
+        "states": ["b1"],
+    }
+    index.close()

@@ -123,7 +123,7 @@ def _hold(state: State, number: int, until_ms: int) -> State:
 
 
 class Prefixes:
-    """A topic's cancels by prefix. Each has a number, higher than those of the ones that ended before it."""
+    """Cancels by prefix. Each has a number, higher than those of the ones that ended before it."""
 
     def __init__(self) -> None:
         self.numbers: dict[str, int] = {}

@@ -6,8 +6,8 @@ local BY_DUE, PREFIXES, HORIZON_MS = KEYS[2], KEYS[3], ARGV[3]
 -- Whether a message is due is for the client's clock to say, so BY_DUE keeps it for a day longer.
 local long_past_ms = redis.call('TIME')[1] * 1000 - 86400000
 
-local function place(item, due_ms)
-  return string.format('%s %014.0f', item.topic, due_ms) .. string.sub(item.name, #item.topic + 1)
+local function place(name, topic, due_ms)
+  return string.format('%s %014.0f', topic, due_ms) .. string.sub(name, #topic + 1)
 end
 
 local function load(hash, entry, holds)
@@ -22,25 +22,26 @@ end
 
 local answers, topics = {}, {}
 for index, item in ipairs(cjson.decode(ARGV[2])) do
+  local name, topic, old, new, due_ms, life_ms = unpack(item)
   local hash, entry, holds = unpack(KEYS, 3 * index + 1, 3 * index + 3)
   local state, old_place, old_due_ms = load(hash, entry, holds)
   answers[index] = state
-  if state == item.old then
-    local new_place = item.due_ms > 0 and place(item, item.due_ms) or ''
+  if state == old then
+    local new_place = due_ms > 0 and place(name, topic, due_ms) or ''
     -- A full server refuses a script only at its first write, and only if that may take memory.
     if old_due_ms then
-      old_place = place(item, old_due_ms)
+      old_place = place(name, topic, old_due_ms)
       redis.call('SET', entry, '')
       redis.call('DEL', hash, entry, holds)
     end
-    redis.call('HSET', hash, 'state', item.new, 'place', new_place)
-    redis.call('PEXPIRE', hash, item.life_ms)
+    redis.call('HSET', hash, 'state', new, 'place', new_place)
+    redis.call('PEXPIRE', hash, life_ms)
     if old_place and old_place ~= '' and old_place ~= new_place then
       redis.call('ZREM', BY_DUE, old_place)
     end
     if new_place ~= '' then
       redis.call('ZADD', BY_DUE, 0, new_place)
-      topics[item.topic] = (topics[item.topic] or 10) + 1
+      topics[topic] = (topics[topic] or 10) + 1
     end
     answers[index] = true
   end
@@ -54,4 +55,11 @@ for topic, most in pairs(topics) do
   end
   redis.call('PEXPIRE', BY_DUE, HORIZON_MS)
 end
-return cjson.encode({ answers, redis.call('ZRANGEBYSCORE', PREFIXES, '(' .. ARGV[1], '+inf', 'WITHSCORES') })
+
+local prefixes = redis.call('ZRANGEBYSCORE', PREFIXES, '(' .. ARGV[1], '+inf', 'WITHSCORES')
+for index = 4, #ARGV do
+  for _, field in ipairs(redis.call('ZRANGEBYSCORE', PREFIXES, ARGV[index], ARGV[index], 'WITHSCORES')) do
+    table.insert(prefixes, field)
+  end
+end
+return cjson.encode({ answers, prefixes })

@@ -21,18 +21,19 @@ class RedisKeyRecords:
     async def identity(self) -> str:
         return await self._server.identity()
 
-    async def exchange(self, names: Sequence[str], swaps: Mapping[str, Swap], after: int) -> StoredState:
+    async def exchange(
+        self, names: Sequence[str], swaps: Mapping[str, Swap], after: int, cuts: Sequence[int]
+    ) -> StoredState:
         keys = [f"{self._server.prefix}{kind}:{name}" for name in names for kind in ("key", "entry", "holds")]
-        items = [{"name": name, **swaps[name]._asdict()} if name in swaps else {} for name in names]
+        items = to_json([(name, *swaps.get(name, ())) for name in names])
         reply = await self._server.evaluate(
-            _EXCHANGE, [self._meta, self._by_due, self._prefixes, *keys], [after, to_json(items), HORIZON_MS]
+            _EXCHANGE, [self._meta, self._by_due, self._prefixes, *keys], [after, items, HORIZON_MS, *cuts]
         )
         answers, prefixes = map(list, from_json(reply))
         by_name = dict(zip(names, answers, strict=True))
-        swapped = {name for name in swaps if by_name[name] is True}
         return StoredState(
-            {name: state for name, state in by_name.items() if name not in swapped},
-            swapped,
+            by_name,
+            {name for name in swaps if by_name[name] is True},
             list(zip(map(int, prefixes[1::2]), prefixes[::2], strict=True)),
         )
 

@@ -14,7 +14,8 @@ class SqlKeyRecords:
         keys = database.keys
         self._insert = f"""INSERT INTO {keys} (topic_key, expires_ms, topic, due_ms, state)
             VALUES (:name, @now + :life_ms, :topic, :due_ms, :new) ON CONFLICT DO NOTHING RETURNING 1"""
-        self._update = f"""UPDATE {keys} SET expires_ms = @now + :life_ms, due_ms = :due_ms, state = :new
+        self._update = f"""UPDATE {keys}
+            SET expires_ms = @now + :life_ms, topic = :topic, due_ms = :due_ms, state = :new
             WHERE topic_key = :name AND state = :old RETURNING 1"""
         expired = f"""SELECT topic_key FROM {keys} WHERE expires_ms < @now
             ORDER BY expires_ms LIMIT ? {database.skip_locked}"""
@@ -23,7 +24,9 @@ class SqlKeyRecords:
     async def identity(self) -> str:
         return str((await self._db.read(f"SELECT identity FROM {self._db.schema}"))[0][0])
 
-    async def exchange(self, names: Sequence[str], swaps: Mapping[str, Swap], after: int) -> StoredState:
+    async def exchange(
+        self, names: Sequence[str], swaps: Mapping[str, Swap], after: int, cuts: Sequence[int]
+    ) -> StoredState:
         order = sorted(swaps)  # Every client takes its row locks in this order, so none can deadlock.
         writes = [
             Statement(
@@ -33,10 +36,12 @@ class SqlKeyRecords:
         ]
         if swaps:
             writes.append(Statement(self._sweep, [100 + len(swaps)]))
-        marks = ", ".join("?" * len(names))
+        keys, prefixes_in = self._db.keys, f"SELECT version, topic_key FROM {self._db.prefixes} WHERE version"
         reads = [
-            Statement(f"SELECT topic_key, state FROM {self._db.keys} WHERE topic_key IN ({marks})", names),
-            Statement(f"SELECT version, topic_key FROM {self._db.prefixes} WHERE version > ?", [after]),
+            Statement(f"SELECT topic_key, state FROM {keys} WHERE topic_key IN ({_marks(names)})", names),
+            Statement(
+                f"{prefixes_in} > ? UNION ALL {prefixes_in} IN ({_marks([0, *cuts])})", [after, 0, *cuts]
+            ),
         ]
         *written, states, prefixes = await self._db.run([*writes, *reads], "durable" if swaps else "read")
         return StoredState(
@@ -75,3 +80,7 @@ class SqlKeyRecords:
 
     async def close(self) -> None:
         await self._db.close()
+
+
+def _marks(values: Sequence[object]) -> str:
+    return ", ".join("?" * len(values))

@@ -9,6 +9,7 @@ import zlib
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
+from copy import deepcopy
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -116,26 +117,26 @@ class KeyIndex:
         self._flush()
         now_ms = self._clock.now_ms()
         writers = list(islice(reversed(self.writers.items()), _WRITERS_IN_SNAPSHOT))[::-1]
-        prefixes = list(self._prefixes.numbers.items())
+        prefixes = deepcopy(self._prefixes)
         past = "SELECT * FROM states WHERE due_ms > 0 AND due_ms <= ? ORDER BY due_ms DESC LIMIT ?"
         recent = self._db.execute(past, (now_ms, _SPARE_ROWS + 1)).fetchall()
         forgotten_ms = max(self.forgotten_ms, recent.pop()[1] if len(recent) > _SPARE_ROWS else 0)
         yield "position", [self.offset, self.checksum, forgotten_ms]
         yield from _parts("writers", iter(writers))
-        yield from _parts("prefixes", iter(prefixes))
         others = [
             ("is_open = 1 AND due_ms > ? LIMIT ?", -1),
             ("is_open = 0 AND due_ms > ? ORDER BY due_ms LIMIT ?", _SPARE_ROWS),
             ("is_open = 0 AND due_ms <= ? ORDER BY due_ms DESC LIMIT ?", _SPARE_ROWS),
         ]
-        states: list[Iterator[Any]] = [iter(recent)]
         for choice, limit in others:
             chosen = f"FROM others WHERE {choice}"
             yield from _parts("others", self._db.execute(f"SELECT * {chosen}", (now_ms, limit)))
             of_chosen = f"SELECT * FROM states WHERE key IN (SELECT key {chosen})"
-            states.append(self._db.execute(of_chosen, (now_ms, limit)))
+            for _, rows in _parts("states", self._db.execute(of_chosen, (now_ms, limit))):
+                yield "states", [_cut(row, prefixes) for row in rows]
         waiting = self._db.execute("SELECT * FROM states WHERE due_ms > 0 AND due_ms > ?", [now_ms])
-        yield from _parts("states", chain(*states, waiting))
+        for _, rows in _parts("states", chain(recent, waiting)):
+            yield "states", [row for row in rows if _cut(row, prefixes)[1]]
 
     def load(self, part: Part) -> None:
         table, rows = part
@@ -143,9 +144,6 @@ class KeyIndex:
             self.offset, self.checksum, self.forgotten_ms = map(int, rows)
         elif table == "writers":
             self.writers.update(rows)
-        elif table == "prefixes":
-            for prefix, number in rows:
-                self._prefixes.add(prefix, number)
         else:
             self._db.executemany(_PUT[table], rows)
 
@@ -200,6 +198,14 @@ class KeyIndex:
 
 def checksum(id: str, body: bytes) -> int:
     return zlib.crc32(body, zlib.crc32(id.encode()))
+
+
+def _cut(row: tuple[str, int, str], prefixes: Prefixes) -> tuple[str, int, str]:
+    """Cancels by prefix are applied to a snapshot's states, so that it need not carry them for ever."""
+    if not (cut := prefixes.cut(row[0])):
+        return row
+    state = after_cut(State.decode(row[2]), cut)
+    return row[0], _waits_until(state), state.encode()
 
 
 def _waits_until(state: State) -> int:

@@ -88,7 +88,7 @@ class Snapshots:
                 if (rows := rows + len(part[1])) >= _ROWS_PER_MESSAGE:
                     packed.append(zlib.compress(to_json(batch), 1))
                     batch, rows, self.rows = [], 0, self.rows + rows
-                    await asyncio.sleep(0)
+                await asyncio.sleep(0)
             return [*packed, zlib.compress(to_json(batch), 1)]
         finally:
             index.is_frozen = False
