@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+from typing import NoReturn
 
 from mqdelay._contract.backend import Settings
 from mqdelay._contract.delivery import Delivery
@@ -88,7 +89,8 @@ class LedgerKeys:
                 envelope.key_version = f"{identity}/{version}"
                 sending = asyncio.ensure_future(self._publish(envelope, wait_ms))
                 try:
-                    await asyncio.shield(sending)
+                    await _end_of(sending)
+                    sending.result()
                     stored = True
                     return await self._conclude(envelope, entry)
                 except asyncio.CancelledError:
@@ -316,6 +318,13 @@ def check_postponement(id: str, old_due_ms: int, due_ms: int, published_ms: int)
         )
 
 
+def _end_of(future: asyncio.Future[None]) -> asyncio.Future[None]:
+    """Cancelling this leaves the future alone. It costs half as much as `asyncio.shield`."""
+    end: asyncio.Future[None] = future.get_loop().create_future()
+    future.add_done_callback(lambda _: None if end.done() else end.set_result(None))
+    return end
+
+
 def _to_waiting(topic: str, entry: Entry) -> Waiting:
     return Waiting(topic, entry.key, entry.id, entry.due_ms)
 
@@ -324,29 +333,10 @@ class CheckOnlyKeys:
     """Refuses new keys, and still checks the messages that were published with one."""
 
     def __init__(self, keys: Keys, refusal: str) -> None:
-        self._keys = keys
+        self.is_current = keys.is_current
         self._refusal = refusal
 
-    async def publish(self, envelope: Envelope) -> Waiting | None:
+    async def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise Unsupported(self._refusal)
 
-    async def get(self, topic: str, key: str) -> Waiting | None:
-        raise Unsupported(self._refusal)
-
-    async def reschedule(self, topic: str, key: str, due_ms: int) -> Waiting | None:
-        raise Unsupported(self._refusal)
-
-    async def cancel(self, topic: str, key: str) -> None:
-        raise Unsupported(self._refusal)
-
-    async def cancel_prefix(self, topic: str, prefix: str) -> None:
-        raise Unsupported(self._refusal)
-
-    async def starting_with(self, topic: str, prefix: str) -> set[str]:
-        raise Unsupported(self._refusal)
-
-    async def knows_topic(self, topic: str, key: str) -> bool:
-        raise Unsupported(self._refusal)
-
-    async def is_current(self, delivery: Delivery) -> bool:
-        return await self._keys.is_current(delivery)
+    publish = get = reschedule = cancel = cancel_prefix = starting_with = knows_topic = _refuse

@@ -181,7 +181,9 @@ class StoreLedger:
             while len(self._guesses) > _MOST_GUESSES:
                 self._guesses.popitem(last=False)
 
-    async def _exchange(self, names: list[str], swaps: Mapping[str, Swap], cuts: Mapping[str, int]) -> StoredState:
+    async def _exchange(
+        self, names: list[str], swaps: Mapping[str, Swap], cuts: Mapping[str, int]
+    ) -> StoredState:
         stored = await self._store.exchange(names, swaps, self._last_prefix, list(set(cuts.values())))
         self._learn(stored.prefixes)
         # New clients never hear of one that has expired or was lost, so it would withdraw their messages.

@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
+from functools import lru_cache
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -71,6 +72,7 @@ class KeyIndex:
         self._db = sqlite3.connect("")
         self._db.executescript(_SCHEMA)
         self._states: dict[str, State] = {}
+        self._flushed_state = lru_cache(_ROWS_AT_ONCE)(self._fetch)  # A worker's check asks twice.
         self._others: dict[str, _Other | None] = {}
 
     def add(self, offset: int, id: str, body: bytes) -> int:
@@ -95,10 +97,10 @@ class KeyIndex:
         return after_cut(self._stored_state(key), self._prefixes.cut(key))
 
     def held_until(self, key: str, version: str) -> int | None:
-        state = self.state(key)
+        state = self._stored_state(key)
         # A cancel by prefix blanks the description, so the number comes from before it.
-        number = self._number(self._stored_state(key), key, version)
-        return None if number is None else state.held_until(number)
+        number = self._number(state, key, version)
+        return None if number is None else after_cut(state, self._prefixes.cut(key)).held_until(number)
 
     def page(self, after: tuple[int, str], until_ms: int, limit: int) -> list[Entry]:
         """Those with no id do not count. Not while it is frozen."""
@@ -168,13 +170,16 @@ class KeyIndex:
         if old.version and old.version != new.version:
             self._others[old.version] = _Other(key, old.number, False, old.due_ms)
         if number and version == new.version:
-            self._others[version] = None
+            unflushed = self._others.pop(version, None)
+            if not (unflushed and unflushed.is_open):  # Otherwise the database never had it.
+                self._others[version] = None
         elif number and kind in ("commit", "offer"):
             self._others[version] = _Other(key, number, False, record.due_ms)
 
     def _stored_state(self, key: str) -> State:
-        if (state := self._states.get(key)) is not None:
-            return state
+        return self._states.get(key) or self._flushed_state(key)
+
+    def _fetch(self, key: str) -> State:
         row = self._db.execute("SELECT state FROM states WHERE key = ?", [key]).fetchone()
         return State.decode(row[0]) if row else UNKNOWN
 
@@ -188,6 +193,7 @@ class KeyIndex:
         return other[1] if other and other[0] == key else None
 
     def _flush(self, most: int | None = None) -> None:
+        self._flushed_state.cache_clear()
         states = [(key, _waits_until(state), state.encode()) for key, state in _take(self._states, most)]
         self._db.executemany(_PUT["states"], states)
         others = _take(self._others, most and 2 * most)

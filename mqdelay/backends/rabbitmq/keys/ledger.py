@@ -53,17 +53,17 @@ class StreamLedger:
         return IDENTITY
 
     async def write(self, topic: str, record: Record) -> str:
-        if not record.version:
-            # It starts with the time, as a hint of where in the stream it began.
-            record = Record(record.kind, record.key, f"{self._clock.now_ms():011x}{next(self._serials):016x}")
-        if record.kind == "cancel-prefix":
-            for stream in self._streams_of(topic):
-                await stream.writer.write(*encode(record))
-        else:
-            await self._stream_for(topic, record.key).writer.write(*encode(record))
-        if record.kind == "cancel" and (former := await self._former_stream(topic, record.key)):
-            await former.writer.write(*encode(record))
-        return record.version
+        kind, key, version = record[:3]
+        if version:
+            written = encode(record)
+        else:  # A new one starts with the time, as a hint of where in the stream it began.
+            version = f"{self._clock.now_ms():011x}{next(self._serials):016x}"
+            written = ((kind, key, version),)
+        for stream in self._streams_of(topic) if kind == "cancel-prefix" else [self._stream_for(topic, key)]:
+            await stream.writer.write(*written)
+        if kind == "cancel" and (former := await self._former_stream(topic, key)):
+            await former.writer.write(*written)
+        return version
 
     async def held_until(self, topic: str, key: str, version: str, *, patient: bool = True) -> int | None:
         known = await self._stream_for(topic, key).held_until(key, version, patient)

@@ -49,7 +49,8 @@ class KeyStream:
         self._sides: dict[KeyReader, float] = {}
         """Each with the time that it was last wanted."""
         self._first_reads: dict[KeyReader, asyncio.Future[None]] = {}
-        self._prepare = SharedCall(self._declare_if_there)
+        self._may_exist = SharedCall(log.may_exist)
+        self._declare = SharedCall(lambda: log.connector.declare([log.resources], again=True))
         self._keeper: asyncio.Task[None] | None = None
 
     @property
@@ -108,9 +109,9 @@ class KeyStream:
         if not _VERSION.fullmatch(version):
             return None
         if not (self._main and self._main.is_following):
-            if not (self.log.resources.declarations or await self.log.may_exist()):
+            if not (self.log.resources.declarations or await self._may_exist()):
                 raise KeyUnverifiable(NO_STREAMS)
-            await self.log.connector.declare([self.log.resources], again=True)
+            await self._declare()
         main = self._main = self._main or self._new_main()
         for reader in (main, *self._sides):
             if (
@@ -179,15 +180,12 @@ class KeyStream:
         return reader
 
     async def _existing_main(self) -> KeyReader | None:
-        if not (self._main and self._main.is_following) and not await self._prepare():
-            return None
+        if not (self._main and self._main.is_following):
+            if not await self._may_exist():
+                return None
+            await self._declare()
         self._main = self._main or self._new_main()
         return self._main
-
-    async def _declare_if_there(self) -> bool:
-        if exists := await self.log.may_exist():
-            await self.log.connector.declare([self.log.resources], again=True)
-        return exists
 
     def _new_main(self) -> KeyReader:
         return KeyReader(self.log, self.writer, self._clock, self._snapshots)
