@@ -120,9 +120,9 @@ async def test_what_a_broker_cannot_do_with_keys_raises(site, mq):
     with pytest.raises(Unsupported, match="366 days"):
         await mq.publish("order", 1, key="7", delay="367d")
     outside = await site.client(with_options(site.url, exchange="amq.topic"))
-    with pytest.raises(Unsupported, match="forward"):
+    with pytest.raises(Unsupported, match="do not work with"):
         await outside.publish("order", 1, key="7")
-    with pytest.raises(Unsupported, match="forward"):
+    with pytest.raises(Unsupported, match="do not work with"):
         await outside.cancel("order", key="7")
 
 
