@@ -69,7 +69,6 @@ lock: $(INSTALLED)
 	$(BIN)/uv pip compile pyproject.toml --quiet --all-extras --group dev --universal \
 		--python-version 3.11 --no-header --no-annotate -o requirements-dev.txt
 	$(BIN)/uv pip compile pyproject.toml benchmarks/requirements.in --quiet --all-extras --universal \
-		--override benchmarks/overrides.txt \
 		--python-version 3.11 --no-header --no-annotate -o benchmarks/requirements.txt
 	cd benchmarks/node && npm install --silent --package-lock-only
 

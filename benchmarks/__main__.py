@@ -1,123 +1,95 @@
-"""Runs the benchmarks, or with `report` writes their figures into docs/reference/performance*.md."""
+"""Measures the tables of plan.py, and prints them."""
 
 import argparse
 import signal
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
-from datetime import UTC, datetime
+import traceback
 from pathlib import Path
 
-from benchmarks import machine, plan, report
-from benchmarks.processes import ROOT, RunFailed, install
-from benchmarks.results import Results, number
-from benchmarks.roster import CONTENDERS, Contender
-from benchmarks.servers import PLUGIN_FILE, Servers
-from benchmarks.stage import Overran, Stage
+from benchmarks import report
+from benchmarks.plan import MANUAL, TABLES, Row
+from benchmarks.rig import machine
+from benchmarks.rig.processes import install
+from benchmarks.rig.runner import Runner
+from benchmarks.rig.servers import PLUGIN_FILE, Servers
+from benchmarks.roster import PLUGIN
 from harness import NoEngine
 
-ATTEMPTS = 3
+NO_PLUGIN = "set MQDELAY_TEST_PLUGIN_FILE to the plugin's release (.ez) for RabbitMQ 4.0"
 
 
 def parse_arguments() -> argparse.Namespace:
-    choices = {"parts": plan.PARTS, "workloads": plan.WORKLOADS, "contenders": CONTENDERS}
-    epilog = " ".join(f"The {kind}: {', '.join(names)}." for kind, names in choices.items())
+    epilog = f"The tables: {', '.join(TABLES)}."
     parser = argparse.ArgumentParser("make bench ARGS=", description=__doc__, epilog=epilog)
     add = parser.add_argument
-    add("names", nargs="*", help="parts or workloads (default: every part); or show; or report")
-    add("--only", type=lambda text: text.split(","), help="contenders, separated by commas")
-    add("--runs", type=int, help="runs of each (default: 3 to 7 for the targets)")
-    add("--scale", type=float, default=1, help="multiplies every size, up to 1; the figures are not kept")
-    add("--profile", type=Path, metavar="FOLDER", help="write cProfile's files; the figures are not kept")
-    add("--results", type=Path, default=ROOT / "benchmarks/results.json", metavar="FILE")
+    add("tables", nargs="*", help="by default all, or with --write, those of the manual")
+    add("--write", action="store_true", help="put the tables in docs/reference/performance.md")
+    add("--only", default="", metavar="TEXT", help="the rows with this in their server or case")
+    add("--runs", type=int, help="how many runs of each row")
+    add("--scale", type=float, default=1, help="multiplies every size, up to 1")
+    add("--profile", type=lambda text: Path(text).resolve(), metavar="FOLDER", help="for cProfile's files")
     options = parser.parse_args()
-    unknown = {*(options.only or [])} - {*CONTENDERS}
-    if options.names not in (["show"], ["report"]):
-        unknown |= {*options.names} - {*plan.PARTS, *plan.WORKLOADS}
-    if unknown:
-        parser.error(f"unknown: {', '.join(sorted(unknown))}. {epilog}")
-    if not 0 < options.scale <= 1:
-        parser.error("--scale takes a number over 0, up to 1")
+    known = MANUAL if options.write else TABLES
+    options.tables = options.tables or list(known)
+    if unknown := {*options.tables} - {*known}:
+        parser.error(f"{', '.join(sorted(unknown))}: choose from {', '.join(known)}")
+    if not 0 < options.scale <= 1 or (options.runs is not None and options.runs < 1):
+        parser.error("--scale takes a number over 0, up to 1, and --runs at least 1")
+    if options.write and (options.only or options.profile or options.scale < 1):
+        parser.error("--write takes whole tables, so no --only, --scale or --profile")
     return options
 
 
-class Runner:
-    def __init__(self, options: argparse.Namespace, folder: Path, servers: Servers) -> None:
-        self._options, self._folder, self._servers = options, folder, servers
-        self._needed_seconds: dict[tuple[str, str], float | None] = {}
-
-    def measure(self, workload: str, contender: Contender) -> dict:
-        for _ in range(ATTEMPTS):
-            try:
-                return {"figures": self._attempt(workload, contender)}
-            except Overran as overran:
-                self._needed_seconds[workload, contender.name] = overran.needed_seconds * 1.1
-                print(f"{workload} {contender.name}: overran the due time; starting again", flush=True)
-            except RunFailed as failure:
-                return {"figures": {}, "failure": str(failure)}
-        return {"figures": {}, "failure": "publishing overran the due time at every attempt"}
-
-    def _attempt(self, workload: str, contender: Contender) -> dict:
-        with ExitStack() as cleanup:
-            folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=self._folder)))
-            url, server_cpu = cleanup.enter_context(self._servers.empty(contender.server, folder))
-            scale, profiles = self._options.scale, self._options.profile
-            needed = self._needed_seconds.get((workload, contender.name))
-            stage = Stage(contender, url, folder, server_cpu, scale, profiles, needed, cleanup)
-            figures = plan.WORKLOADS[workload](stage)
-            self._needed_seconds[workload, contender.name] = stage.needed_seconds
-            return figures | {"early": stage.early, "duplicates": stage.duplicates}
+def choose_rows(name: str, options: argparse.Namespace) -> list[Row]:
+    rows = [row for row in TABLES[name].rows if options.only.lower() in " ".join(report.names(row)).lower()]
+    if not PLUGIN_FILE and any(row.contender == PLUGIN for row in rows):
+        if options.write:
+            sys.exit(f"To write {name}, {NO_PLUGIN}")
+        print(f"The plugin is left out of {name}: {NO_PLUGIN}")
+    return [row for row in rows if PLUGIN_FILE or row.contender != PLUGIN]
 
 
-def run(options: argparse.Namespace) -> int:
-    steps = plan.select(options.names, options.only, options.runs)
-    if not steps:
-        sys.exit("Nothing is selected: name a workload to run it on those contenders")
-    skipped = set() if PLUGIN_FILE else {"plugin"} & {name for step in steps for name in step.contenders}
-    if options.profile:
-        options.profile = options.profile.resolve()
-        options.profile.mkdir(parents=True, exist_ok=True)
-    kept = Results(options.results if options.scale == 1 and not options.profile else None)
-    fresh, began = Results(), time.monotonic()
-    batch = {"batch": datetime.now(UTC).isoformat(timespec="seconds"), **machine.describe()}
-    with tempfile.TemporaryDirectory(prefix="mqdelay-bench-") as folder, Servers() as servers:
-        install(Path(folder))
-        runner = Runner(options, Path(folder), servers)
-        for step in steps:
-            for name in [name for name in step.contenders if name not in skipped] * step.runs:
-                started = time.monotonic()
-                outcome = runner.measure(step.workload, CONTENDERS[name])
-                took = time.monotonic() - started
-                for results in (kept, fresh):
-                    results.add({"workload": step.workload, "contender": name, **outcome, **batch})
-                figures = " ".join(f"{key}={number(value)}" for key, value in outcome["figures"].items())
-                summary = figures or f"FAILED: {outcome['failure']}"
-                print(f"[{took:3.0f} s] {step.workload} {name}: {summary}", flush=True)
-    print(report.as_text(fresh))
-    print(f"Took {(time.monotonic() - began) / 60:.1f} min.")
-    if skipped:
-        print(
-            "THE PLUGIN WAS NOT MEASURED: set MQDELAY_TEST_PLUGIN_FILE to its release (.ez) for RabbitMQ 4.0"
-        )
-    if batch["busy"]:
-        print("THE MACHINE WAS BUSY when this began, so the figures mean little")
-    return any("failure" in each for each in fresh.runs)
+def measure(runner: Runner, row: Row) -> dict | None:
+    """A failure is printed, and does not stop the other rows."""
+    began = time.monotonic()
+    try:
+        figures = runner.measure(row.workload, row.contender)
+        summary = " ".join(f"{name}={report.number(value)}" for name, value in figures.items())
+    except NoEngine as error:
+        sys.exit(str(error))
+    except Exception:
+        figures, summary = None, f"FAILED\n{traceback.format_exc()}"
+    print(f"[{time.monotonic() - began:3.0f} s] {', '.join(report.names(row))}: {summary}", flush=True)
+    return figures
 
 
 def main() -> int:
     options = parse_arguments()
+    chosen = {name: rows for name in options.tables if (rows := choose_rows(name, options))}
+    if not chosen:
+        sys.exit("No row is left to measure")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # Unwinding removes the containers.
-    if options.names == ["show"]:
-        print(report.as_text(Results(options.results)))
-    elif options.names == ["report"]:
-        report.write(Results(options.results), ROOT / "docs/reference")
-    else:
-        try:
-            return run(options)
-        except NoEngine as error:
-            sys.exit(str(error))
-    return 0
+    if options.profile:
+        options.profile.mkdir(parents=True, exist_ok=True)
+    where, failed = f"Measured on {time.strftime('%Y-%m-%d')}, on {machine.describe()}.", False
+    print(where, flush=True)
+    with tempfile.TemporaryDirectory(prefix="mqdelay-bench-") as folder, Servers() as servers:
+        install(Path(folder))
+        runner = Runner(Path(folder), servers, options.scale, options.profile)
+        for name, rows in chosen.items():
+            runs, results = options.runs or TABLES[name].runs, {row: [] for row in rows}
+            for row in rows * runs:
+                results[row].append(figures := measure(runner, row))
+                failed |= figures is None
+            count = f"The median and range of {runs} interleaved runs." if runs > 1 else "One run of each."
+            text = f"{report.markdown(TABLES[name], results)}\n\n{count}"
+            print(f"\n{name}\n\n{text}\n", flush=True)
+            if options.write:
+                report.write(name, text)
+                report.write("machine", where)
+    return failed
 
 
 sys.exit(main())

@@ -1,129 +1,161 @@
-"""What a complete run measures, in order."""
+"""Everything that is measured. To add a row, add a `Row` to a table here."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks.interface_workloads import INTERFACE_WORKLOADS, RELAY_BACKLOGS
-from benchmarks.key_history import SIZES, key_history
-from benchmarks.key_workloads import late_cancel, mass_cancel
-from benchmarks.look_up_workloads import look_ups_at_scale, warm_get
-from benchmarks.operation_workloads import OPERATION_WORKLOADS
-from benchmarks.spread_workload import spread
-from benchmarks.stage import Stage
-from benchmarks.web_workloads import web_pages
-from benchmarks.worker_workloads import CASES, WORKER_WORKLOADS
-from benchmarks.workloads import backlog, blocking, burst, killed_worker, round_delay, steady
+from benchmarks.rig.runner import Workload
+from benchmarks.roster import BULLMQ, CELERY, PGQUEUER, PIKA_LOOP, PLUGIN, ROCKETMQ_CLIENT, Contender, ours
+from benchmarks.workloads import outbox
+from benchmarks.workloads.delivery import backlog, burst, steady
+from benchmarks.workloads.key_history import key_history
+from benchmarks.workloads.limits import limits
+from benchmarks.workloads.operations import bridge, dead_letters, plugin_import
+from benchmarks.workloads.prefix import cancel_by_prefix
+from benchmarks.workloads.publishing import round_delay, spread
 
 
-class Step(NamedTuple):
-    workload: str
-    contenders: list[str]
+class Row(NamedTuple):
+    contender: Contender
+    workload: Workload
+    case: str = ""
+    """What to call the row, if not by its contender's label."""
+
+
+class Table(NamedTuple):
+    columns: dict[str, str]
+    """The heading for each figure that the workloads return."""
+    rows: list[Row]
     runs: int = 1
 
 
-WORKLOADS: dict[str, Callable[[Stage], dict]] = {
-    "burst": burst,
-    "burst-x10": partial(burst, count=100_000),
-    "burst-two-workers": partial(burst, workers=2),
-    "burst-keyed": partial(burst, keyed=True),
-    "round-delay": round_delay,
-    "steady": steady,
-    "steady-x10": partial(steady, count=20_000, rate=2000),
-    "spread": partial(spread, count=5000),
-    "spread-x10": partial(spread, count=50_000),
-    "blocking": blocking,
-    "memory": partial(backlog, workers=3),
-    "backlog": backlog,
-    "killed-worker": killed_worker,
-    "mass-cancel": mass_cancel,
-    "late-cancel": late_cancel,
-    **{name: partial(key_history, paid=paid, waiting=waiting) for name, (_, paid, waiting) in SIZES.items()},
-    "warm-get": warm_get,
-    "look-ups-at-scale": look_ups_at_scale,
-    "web-pages": web_pages,
-    **WORKER_WORKLOADS,
-    **INTERFACE_WORKLOADS,
-    **OPERATION_WORKLOADS,
+def each(workload: Workload, *contenders: Contender) -> list[Row]:
+    return [Row(contender, workload) for contender in contenders]
+
+
+def tenfold(workload: Workload, count: int, *contenders: Contender, case: str = "") -> list[Row]:
+    """Rows at two sizes, which show whether a cost grows faster than its job."""
+    return [
+        Row(contender, partial(workload, count=size), f"{size:,} {case}".strip())
+        for contender in contenders
+        for size in (count, 10 * count)
+    ]
+
+
+RABBITMQ, RABBITMQ_4_0, REDIS, POSTGRES = map(ours, ("rabbitmq", "rabbitmq-4.0", "redis", "postgres"))
+SERVERS = [RABBITMQ, REDIS, POSTGRES]
+BRIDGE = ours("rabbitmq", module="mqdelay_bridge")
+OUTBOXES = [ours(server, module="mqdelay_outbox") for server in ("postgres", "mariadb", "sqlite")]
+
+CPU = {"publisher_us": "Publisher, µs", "worker_us": "Worker, µs", "server_us": "Server, µs"}
+BURST = {"drain_s": "Drain, s", "publish_per_s": "Publishes/s", **CPU}
+STEADY = {"p50_ms": "Median, ms", "p99_ms": "99th percentile, ms"}
+PUBLISHING = {"publish_per_s": "Publishes/s", "publisher_us": "Publisher, µs", "server_us": "Server, µs"}
+MOVING = {"per_s": "Messages/s", "worker_us": "Process, µs", "server_us": "Server, µs"}
+LIMITS = {
+    "busiest": "Most starts in a second",
+    "used_percent": "Allowance used, %",
+    "resume_s": "Resumes after a kill, s",
+    "others_late_s": "Others' worst lateness, s",
+    "fetches": "Most fetches of a held message",
 }
 
-_RABBITMQ = ["mqdelay-rabbitmq"]
-_PLUGIN = ["mqdelay-rabbitmq-4.0", "plugin"]
-_SLOW_PEERS = ["arq", "saq", "dramatiq", "procrastinate"]
-_SERVERS = [*_RABBITMQ, "mqdelay-redis", "mqdelay-postgres"]
-_STORES = ["mqdelay-redis", "mqdelay-postgres", "mqdelay-sqlite"]
-_OUTBOXES = ["mqdelay-outbox-postgres", "mqdelay-outbox-mariadb", "mqdelay-outbox-sqlite"]
-_MEMORY = ["mqdelay-heap", "mqdelay-wheel"]
-
-PARTS = {
-    "targets": [
-        Step("burst", [*_RABBITMQ, "mqdelay-tuned", "pika", "aio-pika"], runs=7),
-        Step("burst", ["celery"]),
-        Step("round-delay", [*_RABBITMQ, "pika", "aio-pika"], runs=3),
-        Step("blocking", ["mqdelay-blocking", "celery"], runs=7),
-        Step("burst", _PLUGIN, runs=3),
-        Step("round-delay", _PLUGIN, runs=3),
-        Step("steady", [*_PLUGIN, "mqdelay-ahead-4.0"], runs=3),
-        Step("burst", ["mqdelay-redis", "bullmq"], runs=7),
-        Step("burst", ["mqdelay-postgres", "pgqueuer"], runs=3),
-        Step("memory", _RABBITMQ),
-    ],
-    "keys": [
-        Step("burst-keyed", _RABBITMQ),
-        Step("mass-cancel", _RABBITMQ),
-        Step("late-cancel", _RABBITMQ),
-        *(Step(name, _RABBITMQ) for name in SIZES),
-    ],
-    "look-ups": [Step("warm-get", _RABBITMQ, runs=3), Step("look-ups-at-scale", _STORES)],
-    "web": [Step("web-pages", ["mqdelay-postgres"])],
-    "backends": [
-        Step("steady", [*_RABBITMQ, *_STORES, "mqdelay-redis-expiry", *_MEMORY, "mqdelay-rocketmq"]),
-        Step("steady", ["mqdelay-ahead", "pika", "celery", "bullmq", "pgqueuer", *_SLOW_PEERS]),
-        Step("burst", _SLOW_PEERS),
-        Step("burst", ["mqdelay-sqlite", *_MEMORY, "mqdelay-rocketmq"]),
-        Step("killed-worker", [*_STORES, "mqdelay-redis-expiry"]),
-    ],
-    "workers": [Step(name, [f"mqdelay-{server}" for server in case.servers]) for name, case in CASES.items()],
-    "interfaces": [
-        Step("pipelined", ["mqdelay-aio-pika", "bare-aio-pika"], runs=3),
-        Step("one-at-a-time", ["mqdelay-pika", "bare-pika"], runs=3),
-        Step("clients", ["mqdelay-threads", "mqdelay-client", "mqdelay-keyed", "mqdelay-batch"], runs=7),
-        Step("tasks", ["mqdelay-celery", "celery", "mqdelay-django", "mqdelay-blocking"]),
-        Step("tasks", ["mqdelay-celery-unpooled", "celery-unpooled"]),
-        Step("outbox-writes", _OUTBOXES),
-        *(Step(f"relay-{kind}", _OUTBOXES) for kind in RELAY_BACKLOGS),
-    ],
-    "operations": [
-        Step("replay", ["mqdelay-admin", "mqdelay-command", "mqdelay-client"], runs=3),
-        Step("dead-letters", [f"mqdelay-admin{server}" for server in ("", "-redis", "-postgres", "-sqlite")]),
-        Step("many-topics", ["mqdelay-topics", "mqdelay-topics-released"], runs=3),
-        Step("bridge", ["mqdelay-bridge"]),
-        Step("plugin-import", ["mqdelay-bridge"]),
-        Step("bridge-keyed", ["mqdelay-bridge"]),
-        Step("rocketmq-burst", ["mqdelay-rocketmq", "rocketmq-client"], runs=3),
-        Step("rocketmq-burst-x10", ["mqdelay-rocketmq"]),
-    ],
-    "scaling": [
-        Step("burst-two-workers", _SERVERS),
-        Step("burst-x10", _SERVERS),
-        Step("steady-x10", [*_SERVERS, "mqdelay-ahead"]),
-        Step("spread", _RABBITMQ),
-        Step("spread-x10", _RABBITMQ),
-        Step("backlog", [*_STORES, *_MEMORY]),
-    ],
+# The tables of docs/reference/performance.md.
+MANUAL = {
+    "burst": Table(
+        BURST,
+        [
+            *each(burst, RABBITMQ_4_0, PLUGIN, RABBITMQ, PIKA_LOOP, ours("rabbitmq-tuned")),
+            *each(burst, REDIS, BULLMQ, POSTGRES, PGQUEUER),
+        ],
+        runs=3,
+    ),
+    "steady": Table(STEADY, each(steady, RABBITMQ_4_0, ours("rabbitmq-4.0", "ahead=100ms"), PLUGIN, CELERY)),
+    "limits": Table(LIMITS, each(partial(limits, hang_seconds=10), *SERVERS)),
+    "key-history": Table(
+        {
+            "first_get_s": "First `get`, s",
+            "first_message_s": "First message, s",
+            "beside_old_s": "Behind old ones, s",
+            "full_read_s": "Full read, s",
+            "pause_ms": "Its longest pause, ms",
+        },
+        [
+            Row(
+                RABBITMQ,
+                partial(key_history, paid=paid, waiting=waiting),
+                f"{paid:,} paid, {waiting:,} waiting",
+            )
+            for paid, waiting in [(0, 1000), (1_000_000, 1000), (0, 1_000_000)]
+        ],
+    ),
+    "rocketmq": Table(BURST, each(partial(burst, count=4000), ours("rocketmq"), ROCKETMQ_CLIENT), runs=2),
 }
 
-
-def select(names: list[str], only: list[str] | None, runs: int | None) -> list[Step]:
-    """`only` narrows a part, and chooses the contenders of a workload."""
-    steps = []
-    for name in names or PARTS:
-        usual = PARTS.get(name) or [step for part in PARTS.values() for step in part if step.workload == name]
-        if only and name in WORKLOADS:
-            steps.append(usual[0]._replace(contenders=only))
-        else:
-            steps += [
-                step._replace(contenders=[each for each in step.contenders if not only or each in only])
-                for step in usual
-            ]
-    return [step._replace(runs=runs or step.runs) for step in steps if step.contenders]
+TABLES = MANUAL | {
+    "ahead": Table(BURST, each(burst, RABBITMQ_4_0, ours("rabbitmq-4.0", "ahead=1s"), PLUGIN), runs=5),
+    "other-bursts": Table(
+        BURST,
+        [
+            *each(burst, CELERY, ours("sqlite"), ours("memory")),
+            Row(RABBITMQ, partial(burst, keyed=True), "With keys"),
+            *tenfold(burst, 10_000, *SERVERS),
+        ],
+    ),
+    "other-steady": Table(STEADY, each(steady, *SERVERS, BULLMQ, PGQUEUER, ours("sqlite"), ours("rocketmq"))),
+    "backlog": Table(
+        {"p99_ms": STEADY["p99_ms"], "idle_mb": "Idle worker, MB", "grown_mb": "Growth, MB"},
+        each(backlog, *SERVERS),
+    ),
+    "publishing": Table(
+        PUBLISHING,
+        [
+            Row(RABBITMQ, round_delay, "64 in flight"),
+            Row(RABBITMQ, partial(round_delay, keyed=True), "64 in flight, with keys"),
+            Row(RABBITMQ, partial(round_delay, count=1000, in_flight=1), "One at a time"),
+            Row(
+                RABBITMQ,
+                partial(round_delay, count=1000, in_flight=1, keyed=True),
+                "One at a time, with keys",
+            ),
+            Row(ours("rabbitmq", module="mqdelay_threads"), round_delay, "BlockingClient, 16 threads"),
+            Row(RABBITMQ, spread, "at= within 30 days"),
+        ],
+        runs=5,
+    ),
+    "large-bodies": Table(
+        PUBLISHING, tenfold(partial(round_delay, body_bytes=100_000), 200, *SERVERS, case="of 100 KB")
+    ),
+    "long-hang": Table(LIMITS, each(partial(limits, hang_seconds=60), *SERVERS)),
+    "prefix": Table(
+        {
+            "few_ms": "Cancel ten, ms",
+            "rest_ms": "The rest, ms",
+            "slowest_publish_ms": "Slowest publish meanwhile, ms",
+        },
+        tenfold(cancel_by_prefix, 10_000, *SERVERS, ours("sqlite"), ours("memory"), case="keys"),
+    ),
+    "dead-letters": Table(
+        {"list_per_s": "Listed/s", "replay_per_s": "Replayed/s", "drop_per_s": "Dropped/s"},
+        tenfold(dead_letters, 5000, *(ours(one.server, module="mqdelay_admin") for one in SERVERS)),
+    ),
+    "bridge": Table(
+        MOVING,
+        [
+            *tenfold(bridge, 2000, BRIDGE),
+            *tenfold(partial(bridge, keyed=True), 2000, BRIDGE, case="with keys"),
+        ],
+    ),
+    "import": Table({"per_s": "Messages/s"}, tenfold(plugin_import, 10_000, BRIDGE)),
+    "outbox": Table(
+        {"bare_us": "A transaction, µs", "outbox_us": "With a publish, µs"},
+        tenfold(outbox.writes, 250, *OUTBOXES),
+    ),
+    "relay": Table(
+        {"per_s": "Rows/s", "worker_us": "Relay and worker, µs"},
+        [
+            *tenfold(partial(outbox.relay, kind="plain"), 2000, *OUTBOXES),
+            *tenfold(partial(outbox.relay, kind="keyed"), 2000, *OUTBOXES, case="with keys"),
+            *tenfold(partial(outbox.relay, kind="one-key"), 200, *OUTBOXES, case="of one key, replace=False"),
+        ],
+    ),
+}

@@ -8,7 +8,7 @@ import os
 import time
 from datetime import UTC, datetime
 
-from benchmarks.journal import Journal
+from benchmarks.rig.journal import Journal
 
 URL = os.environ["BENCH_URL"]
 PREFETCH = 100

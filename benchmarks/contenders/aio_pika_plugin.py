@@ -1,12 +1,27 @@
 """Bare aio-pika with the delayed-message plugin, delivering to a quorum queue."""
 
 import asyncio
+import json
 from contextlib import asynccontextmanager
 
 import aio_pika
 
-from benchmarks.contenders import URL, ms_until
-from benchmarks.contenders.aio_pika_ladder import consume, persistent
+from benchmarks.contenders import PREFETCH, URL, ms_until, record
+
+
+def persistent(payload, headers):
+    body = json.dumps(payload).encode()
+    return aio_pika.Message(body, headers=headers, content_type="application/json", delivery_mode=2)
+
+
+async def consume(queue):
+    async def handle(message):
+        record(json.loads(message.body))
+        await message.ack()
+
+    await queue.channel.set_qos(PREFETCH)
+    await queue.consume(handle)
+    await asyncio.Event().wait()
 
 
 @asynccontextmanager

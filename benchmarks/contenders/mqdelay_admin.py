@@ -30,7 +30,6 @@ class Operator(Sender):
 
         async with worker.running(self._client):
             await all_failed.wait()
-        return len(set(failed))
 
     async def counts(self):
         [group] = (await self._admin.stats(GROUP, TOPIC)).groups

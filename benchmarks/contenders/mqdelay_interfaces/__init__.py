@@ -1,1 +1,0 @@
-"""The other ways into mqdelay, for `interface_workloads`."""

@@ -1,0 +1,1 @@
+"""What every workload runs on: servers, processes, and the journal of what ran when."""
