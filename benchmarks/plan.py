@@ -70,12 +70,11 @@ MANUAL = {
         runs=3,
     ),
     "steady": Table(STEADY, each(steady, RABBITMQ_4_0, ours("rabbitmq-4.0", "ahead=100ms"), PLUGIN, CELERY)),
-    "limits": Table(LIMITS, each(partial(limits, hang_seconds=10), *SERVERS)),
+    "limits": Table(LIMITS, each(partial(limits, starts=2000, hang_seconds=10), *SERVERS)),
     "key-history": Table(
         {
             "first_get_s": "First `get`, s",
             "first_message_s": "First message, s",
-            "beside_old_s": "Behind old ones, s",
             "full_read_s": "Full read, s",
             "pause_ms": "Its longest pause, ms",
         },
@@ -125,7 +124,7 @@ TABLES = MANUAL | {
     "large-bodies": Table(
         PUBLISHING, tenfold(partial(round_delay, body_bytes=100_000), 200, *SERVERS, case="of 100 KB")
     ),
-    "long-hang": Table(LIMITS, each(partial(limits, hang_seconds=60), *SERVERS)),
+    "longer-limits": Table(LIMITS, each(partial(limits, starts=6000, hang_seconds=60), *SERVERS)),
     "prefix": Table(
         {
             "few_ms": "Cancel ten, ms",

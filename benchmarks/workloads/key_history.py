@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import statistics
 import time
 
 from benchmarks.rig.journal import now_ms
@@ -11,7 +10,6 @@ from benchmarks.rig.stage import Stage
 TOPIC = "bench"
 DAY_MS = 86_400_000
 ORDERS_PER_MESSAGE = 25
-STARTS = 3
 OLD_MESSAGES = 5
 
 
@@ -49,13 +47,8 @@ async def measure(url: str, paid: int, waiting: int) -> dict:
         # A snapshot is seldom the last word, so these come after it.
         await _write_orders(max(100, waiting // 20), is_paid=True)
 
-        gets = [await _first_get(Client(url, timeout="60s")) for _ in range(STARTS)]
-        workers = [await _first_message(mq, url, start) for start in range(STARTS)]
-    return figures | {
-        "first_get_s": statistics.median(gets),
-        "first_message_s": statistics.median(workers),
-        "beside_old_s": workers[0],
-    }
+        figures["first_get_s"] = await _first_get(Client(url, timeout="60s"))
+        return figures | {"first_message_s": await _first_message(mq, url)}
 
 
 async def _seconds(work) -> float:
@@ -71,26 +64,26 @@ async def _first_get(client) -> float:
         return time.perf_counter() - began
 
 
-async def _first_message(mq, url: str, start: int) -> float:
-    """The first worker also meets messages from before all the history, ahead of the new one."""
+async def _first_message(mq, url: str) -> float:
+    """The worker also meets messages from before all the history, ahead of the new one."""
     from mqdelay import Client, Worker
 
     worker, has_run, old = Worker(TOPIC), asyncio.Event(), []
 
     @worker.on(TOPIC)
     async def handle(message):
-        if message.body == ["new", start]:
+        if message.body == "new":
             has_run.set()
         else:
             old.append(message)
 
-    await mq.publish(TOPIC, ["new", start], key=f"new {start}")
+    await mq.publish(TOPIC, "new", key="new")
     began = time.perf_counter()
     async with Client(url) as client, worker.running(client):
         await has_run.wait()
         seconds = time.perf_counter() - began
         async with asyncio.timeout(600):
-            while not start and len(old) < OLD_MESSAGES:
+            while len(old) < OLD_MESSAGES:
                 await asyncio.sleep(0.1)
     return seconds
 

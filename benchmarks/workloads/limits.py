@@ -13,7 +13,7 @@ from benchmarks.rig.stage import Stage
 from mqdelay import BlockingClient, Client, Limit, Outgoing, Worker
 from mqdelay._client.client import session_of
 
-RATE, BURST, HELD, WORKERS = 200, 6000, 10_000, 3
+RATE, HELD, WORKERS = 200, 10_000, 3
 EVENTS = "events"
 
 
@@ -24,17 +24,16 @@ class Event(NamedTuple):
     detail: str
 
 
-def limits(stage: Stage, hang_seconds: int) -> dict:
+def limits(stage: Stage, starts: int, hang_seconds: int) -> dict:
     (stage.folder / EVENTS).touch()
     with BlockingClient(stage.url, timeout="60s") as mq:
         stage.workers = [stage.spawn("worker", f"python -m {__name__}") for _ in range(WORKERS)]
         _events(stage, "ready", WORKERS)
-        return _rate(stage, mq) | _hanging_customer(stage, mq, hang_seconds)
+        return _rate(stage, mq, stage.scaled(starts)) | _hanging_customer(stage, mq, hang_seconds)
 
 
-def _rate(stage: Stage, mq: BlockingClient) -> dict:
+def _rate(stage: Stage, mq: BlockingClient, count: int) -> dict:
     """The burst has some to spare, so that messages still wait when their worker is killed."""
-    count = stage.scaled(BURST)
     _burst(mq, "rate", range(count + 2 * RATE))
     starts = _events(stage, "start", count)[:count]
     [leader] = (worker for worker in stage.workers if worker.pid == starts[-1].pid)

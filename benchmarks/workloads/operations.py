@@ -43,7 +43,7 @@ def bridge(stage: Stage, count: int, keyed: bool = False) -> dict:
     before = stage.cpu_seconds()
     _, seconds, _ = stage.own("until_backlog_is", count=0)
     cpu = {f"{role}_us": (now - before[role]) / count * 1e6 for role, now in stage.cpu_seconds().items()}
-    _expect("messages in the rungs", lambda: stage.own("waiting")[0], count)
+    _expect_in_rungs(stage, count)
     return {"per_s": count / seconds} | cpu
 
 
@@ -54,7 +54,7 @@ def plugin_import(stage: Stage, count: int) -> dict:
     began = time.perf_counter()
     stage.spawn("command", f"mqdelay plugin import {file} --to amq.fanout").finish()
     seconds = time.perf_counter() - began
-    _expect("messages in the rungs", lambda: stage.own("waiting")[0], count)
+    _expect_in_rungs(stage, count)
     return {"per_s": count / seconds}
 
 
@@ -66,6 +66,11 @@ def _export(numbers: range) -> list[dict]:
         {"mqdelay_export": 1, "vhost": "%2F", "exchange": "bench", "messages": len(numbers), "left": 0},
         *({"id": str(n), "due_ms": due_ms, **alike} for n, due_ms in zip(numbers, times, strict=True)),
     ]
+
+
+def _expect_in_rungs(stage: Stage, count: int) -> None:
+    """Messages move on while the rungs are counted one by one, so the sum is only close."""
+    _expect("percent of the messages in the rungs", lambda: round(stage.own("waiting")[0] / count * 100), 100)
 
 
 def _expect(what: str, look: Callable[[], object], expected: object) -> None:
