@@ -4,10 +4,12 @@ import asyncio
 import json
 import math
 import threading
+import time
 from contextlib import asynccontextmanager
 from urllib.parse import parse_qs, urlsplit
 
 from rocketmq import ClientConfiguration, Credentials, FilterExpression, Message, Producer, SimpleConsumer
+from rocketmq.v5.exception import InternalErrorException
 from rocketmq.v5.util import Misc
 
 from benchmarks.contenders import URL, record
@@ -41,10 +43,20 @@ async def sender():
 
 
 def work():
+    def receive():
+        try:
+            return consumer.receive(BATCH, LEASE_SECONDS) or ()
+        except InternalErrorException as error:
+            # `startup` can return before the proxy has the consumer's settings.
+            if '"settings" is null' not in str(error):
+                raise
+            time.sleep(0.1)
+            return ()
+
     def poll():
         asyncio.set_event_loop(asyncio.new_event_loop())  # `ack_async` makes a future on its thread's loop.
         while True:
-            for message in consumer.receive(BATCH, LEASE_SECONDS) or ():
+            for message in receive():
                 record(json.loads(message.body))
                 consumer.ack_async(message)
 
