@@ -68,8 +68,8 @@ async def test_postponements_options_and_a_periodic_job_go_on(site, release):
     assert min(ticks) < started < max(ticks) and len(set(ticks)) == len(ticks)
 
 
-# In SQL the format is newer, and test_sql_tables.py sees a released process refuse it.
-@pytest.mark.targets(where=lambda target: target.name not in ("sqlite", "postgres"))
+# In SQL, where RocketMQ's keys are too, the format is newer. test_sql_tables.py sees a release refuse it.
+@pytest.mark.targets(where=lambda target: target.name not in ("sqlite", "postgres", "rocketmq"))
 async def test_a_released_worker_handles_what_is_stored_today(site, mq, release):
     def fail(message):
         raise Retry("2s")
