@@ -1,4 +1,17 @@
-"""The outbox's two tables: their names and definitions in each database, and the upgrade from format 1."""
+"""The outbox's two tables: their names and definitions in each database, and the upgrade from format 1.
+
+docs/how-to/outbox.md has the columns that other languages write. The others are:
+
+    first_due_ms, written_ms   The time that was asked for, if that had passed, and when the row was written
+    ordinal                    Orders a key's operations. On PostgreSQL a trigger renumbers them at commit
+    next_try_ms                Until when a relay has claimed or postponed the row
+    failures, error, refused   How often sending failed, why, and 1 if the row is malformed or was refused
+
+The first `create_table()`, write or relay moves format 1's rows here in one transaction, and drops the old
+table. On PostgreSQL it does so for every schema and copies the grants, so it must own those tables and run
+under READ COMMITTED. The view `mqdelay_outbox_version` then makes older releases stop with "upgrade mqdelay".
+If an old writer later makes a table in a new schema, a running relay takes that over within a minute.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable

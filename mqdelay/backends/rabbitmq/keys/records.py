@@ -1,4 +1,25 @@
-"""Records as a key stream holds them. Each is a kind, a key, and a version with any details."""
+"""Records as a key stream holds them. Each is a kind, a key, and a version with any details.
+
+A stream's message is a JSON list of records, and a record is three strings: `[kind, key, "version details"]`.
+
+    begin                        Before a keyed message. It fixes the version's place. Only the first counts
+    commit                       Once the message is confirmed. It withdraws the versions that began earlier
+    describe   due id            With each commit. It makes this the message that look-ups find
+    offer      due now id        For `replace=False`: the same, unless the key's message is due after `now`
+    postpone   due               Workers hold the version until then. 10^15 withdraws the loser of an offer
+    move       due               Once a postpone is confirmed in time. Look-ups show the new time
+    cancel                       Withdraws every earlier version
+    cancel-prefix                The same, for every key that starts with the text in the key's place
+
+A version is the writer's time in milliseconds as 11 hex digits, and then 16 that count up from a random
+number. The published message carries it as `mqdelay-key-version: stream/<version>`.
+
+A stream message's id is `<writer>:<count>`. A reader skips one whose count is not above that writer's last,
+so one that was sent twice counts once. With any other id, it skips only an exact copy of a recent message.
+
+A periodic job's ticks can come every second, so their records go to a short stream of their own. A tick
+that outlives its records still runs, once.
+"""
 
 import re
 from collections.abc import Iterator

@@ -1,6 +1,16 @@
 """Saving an index to a topic's stream of snapshots, and loading the newest that is whole.
 
 A snapshot is a run of messages with the ids `<name> <index> <count>`. Those of two writers may be mixed.
+
+Each message is zlib-compressed JSON, a list of `[table, rows]`:
+
+    position   The last offset read, the CRC-32 of its id and body, and the latest due time that was left out
+    writers    Each recent writer, and its last count
+    prefixes   Each prefix that was cancelled, and the place of that record
+    states     A key, its message's due time and its `State.encode()`, for what is waiting or was due lately
+    others     A version that is not the latest: its name, key, number, whether it is unfinished, and due time
+
+A record's place is its message's offset times 1,000, plus its position in the message, counted from 1.
 """
 
 import asyncio
