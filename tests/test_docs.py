@@ -86,7 +86,9 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [*PAGES, *sorted(ROOT.glob("examples/*/README.md"))], ids=name_of)
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("examples/*/README.md"))], ids=name_of
+)
 def test_links_lead_somewhere(page):
     broken = []
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -123,3 +125,13 @@ def test_the_table_of_backends_says_what_they_declare():
             keyed = "no keys"
         limits = [format_ms(declared.precision_ms), format_ms(declared.max_delay_ms), keyed]
         assert cells.split(" | ") == ["yes" if declared.durable else "no", *limits], url
+
+
+def test_the_pages_that_code_names_exist():
+    files = [
+        file for pattern in ("*.py", "*.yaml", "*.js", "*.java") for file in ROOT.glob(f"[a-z]*/**/{pattern}")
+    ]
+    sources = [file.read_text() for file in files if "node_modules" not in file.parts]
+    named = {name for source in sources for name in re.findall(r"docs/[\w/-]+\.md", source)}
+    assert "docs/tutorial.md" in named
+    assert [name for name in named if not (ROOT / name).exists()] == []

@@ -1,4 +1,4 @@
-"""RabbitMQ's official Java client, which knows mqdelay only from docs/how-to/other-languages.md."""
+"""RabbitMQ's official Java client, which knows mqdelay only from docs/reference/formats.md."""
 
 import asyncio
 import os

@@ -28,7 +28,7 @@ ALERTS = {
     "ManyRetries": INBOX,
     "FallingBehind": INBOX,
 }
-[RULES] = [block for block in blocks(ROOT / "docs/how-to/alerts.md", "yaml") if "alert:" in block]
+[RULES] = [block for block in blocks(ROOT / "docs/how-to/monitor.md", "yaml") if "alert:" in block]
 
 
 def work(metrics, error, outcome, late_seconds):

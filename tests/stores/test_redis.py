@@ -170,7 +170,7 @@ async def test_what_eviction_leaves_of_old_messages_does_not_block_new_ones(site
 
 def documented_user(site, mq, raw, without=None):
     """Make the manual's restricted user, and return its URL."""
-    [command] = re.findall("^ACL SETUSER .*", (ROOT / "docs/reference/redis.md").read_text(), re.MULTILINE)
+    [command] = re.findall("^ACL SETUSER .*", (ROOT / "docs/reference/stores.md").read_text(), re.MULTILINE)
     words = command.replace("{mqdelay}:", mq._session.backend._store._server.prefix).split()
     raw.execute_command(*(word for word in words if not (without and without in word)))
     return site.url.replace("//", "//app:PASSWORD@")

@@ -5,7 +5,7 @@ import java.util.*;
 
 /** Usage: URL consume QUEUE COUNT | URL ladder TOPIC DELAY_MS... | URL bridge EXCHANGE DELAY_MS... */
 public class Interop {
-    // From docs/how-to/other-languages.md.
+    // From docs/reference/formats.md.
     static final String[] LEVELS = {"10ms", "100ms", "1s", "10s", "1m", "10m", "1h", "6h", "1d", "10d", "100d"};
     static final int[] BASES = {10, 10, 10, 6, 10, 6, 6, 4, 10, 10, 10};
 
