@@ -1,14 +1,17 @@
 """Replacing and cancelling through the bridge, with `x-delay-key` and `x-delay-cancel`."""
 
 import asyncio
+import socket
 import time
 
+import anyio
 import pytest
 
 from mqdelay._contract.setup import Forwarding
 from mqdelay.admin import Admin
 from mqdelay.backends.rabbitmq.bridge.intake import Intake
 from mqdelay.backends.rabbitmq.bridge.orders import Order, read_order
+from mqdelay.backends.rabbitmq.inspection.probe import UNCOUNTED, Probe
 from mqdelay.backends.rabbitmq.topology.wire import Unreadable
 from tests.support import eventually
 from tests.targets import with_options
@@ -134,3 +137,69 @@ async def test_the_commands_work_on_a_bridges_keys(site, server, theirs, got, co
         receipt = await mq.reschedule("delayed", key="moved", delay="2500ms")
         assert await got.wait_for(1) == [b"moved"]
         assert got.times[b"moved"] >= receipt.due_at.timestamp()
+
+
+async def leading(site, theirs):
+    """A bridge that has met a key, and so reads as far ahead as it ever will."""
+    bridging = await site.enter_async_context(await bridge(site))
+    await cancel(theirs, "first")
+    await eventually(lambda: counts(bridging)["cancels"])
+    return bridging
+
+
+@once
+async def test_order_survives_a_lost_connection_that_the_broker_thinks_open(site, theirs, got, monkeypatch):
+    monkeypatch.setattr("mqdelay.backends.rabbitmq.bridge.bridge._STANDBY_SECONDS", 1)
+    connector = (await leading(site, theirs))._broker.forwarding
+    with monkeypatch.context() as patch:
+        held = []
+        patch.setattr(Intake, "_start", lambda _, received, *__, **___: held.append(received))
+        await asyncio.gather(*(put(theirs, "7", b"old", 0) for _ in range(256)))
+        await put(theirs, "7", b"new", 0)
+        await eventually(lambda: len(held) == 256)
+        await theirs.wait_for_depth("mqdelay.bridge.delayed", 1)
+
+        patch.setattr(socket.socket, "shutdown", lambda *_: None)
+        with connector.connection._pika._transport._sock.dup():
+            connector.connection.abort("a firewall forgot it")
+            await asyncio.sleep(1.5)  # Time to reconnect, and to give back what it read then.
+    assert await got.wait_for(1) == [b"new"]
+
+
+@once
+async def test_a_bridge_does_not_read_until_it_knows_that_no_other_does(site, theirs, got, monkeypatch):
+    looks = []
+
+    async def too_busy(_, queue, **__):
+        looks.append(queue)
+        return UNCOUNTED
+
+    monkeypatch.setattr(Probe, "queue", too_busy)
+    async with await bridge(site):
+        await put(theirs, "7", b"waits", 0)
+        await eventually(lambda: got or looks.count("mqdelay.bridge.delayed") > 4)
+        assert not got
+        monkeypatch.undo()
+        await got.wait_for(1)
+
+
+@once
+async def test_an_unexpected_error_costs_no_later_message_of_its_key(site, theirs, got, monkeypatch, caplog):
+    await leading(site, theirs)
+    monkeypatch.setattr(Intake, "_cancel", lambda *_: 1 / 0)
+    await cancel(theirs, "7")
+    await eventually(lambda: "ZeroDivisionError" in caplog.text)
+    monkeypatch.undo()
+    await put(theirs, "7", b"wanted", 0)
+    assert await got.wait_for(1) == [b"wanted"]
+    await theirs.wait_for_depth("mqdelay.unreadable", 1)
+
+
+@once
+async def test_a_bridge_stops_in_a_scope_that_cancels_it_again_and_again(site, theirs, got):
+    with anyio.CancelScope() as scope:
+        async with await bridge(site):
+            await theirs.wait_for_bridges()
+            scope.cancel()
+    for name in ("mqdelay.bridge.delayed", "mqdelay.outlet.events"):
+        assert (await theirs.channel.declare_queue(name, passive=True)).declaration_result.consumer_count == 0

@@ -15,6 +15,7 @@ from mqdelay._contract.setup import BridgeCount, Forwarding
 from mqdelay._model.envelope import Envelope
 from mqdelay._model.errors import ConfigurationError, MqdelayError, Unavailable, Unsupported
 from mqdelay._runtime.supervision import BackgroundLoop, Outage
+from mqdelay._runtime.tasks import see_through
 from mqdelay.backends.rabbitmq.bridge.broker_clock import BrokerClock
 from mqdelay.backends.rabbitmq.bridge.intake import Intake, KeyedEnvelope
 from mqdelay.backends.rabbitmq.bridge.topology import BridgeTopology
@@ -111,7 +112,7 @@ class Bridge:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        await self._exits.aclose()
+        await see_through(self._exits.aclose())
 
     async def _lead(self, intake: Intake) -> None:
         """Stand by for a moment, or read the source for as long as this bridge leads it."""
@@ -121,7 +122,8 @@ class Bridge:
         try:
             async with Probe(self._broker.inspecting) as probe:
                 # The last leader's messages come first, and the broker may not have taken them back yet.
-                while hold.held and (await probe.queue(topology.queue, trust_zero=True)).consumers:
+                # A queue that is too busy to answer gives None.
+                while hold.held and (await probe.queue(topology.queue, trust_zero=True)).consumers != 0:
                     self._leads[intake].recovered()
                     await asyncio.sleep(_STANDBY_SECONDS)
             has_keys = False
@@ -132,11 +134,10 @@ class Bridge:
                 self._leads[intake].recovered()
                 self._follow(topology.topic)
                 _log.info("This bridge now reads from %r, and any others stand by", topology.source)
-            while intake.leads:
-                await asyncio.sleep(_STANDBY_SECONDS)
+                await intake.wait_while_leading(_STANDBY_SECONDS)
         finally:
             try:
-                await intake.stop(self._broker.inbound.timeout if intake.leads else 0)
+                await see_through(intake.stop(self._broker.inbound.timeout if intake.leads else 0))
             finally:
                 await hold.release()
 

@@ -37,6 +37,7 @@ from mqdelay.backends.rabbitmq.topology.pass_through import (
 )
 from mqdelay.backends.rabbitmq.topology.resources import TO_HEADER
 from mqdelay.backends.rabbitmq.topology.strategy import Route
+from mqdelay.backends.rabbitmq.transport.connection import Connection
 from mqdelay.backends.rabbitmq.transport.delivery import RabbitDelivery
 from mqdelay.backends.rabbitmq.transport.reader import Received
 from mqdelay.backends.rabbitmq.transport.subscription import QueueSubscription
@@ -79,7 +80,7 @@ class Intake:
         self._last_hop = last_hop
         self._window = Window()
         self._lead: Lead | None = None
-        self._connection: object = None
+        self._connection: Connection | None = None
         self._lines: dict[str, deque[_Turn]] = {}
         self._warned: set[str] = set()
         self._outage = Outage("The bridge cannot store some messages, and will keep trying")
@@ -90,8 +91,8 @@ class Intake:
 
     @property
     def leads(self) -> bool:
-        """Not after a reconnection: the broker may count earlier messages as held by the old connection."""
-        is_connected = self._connection is self._broker.forwarding.connection
+        """Not once its connection is lost: the broker may count earlier messages as held by it still."""
+        is_connected = self._connection is not None and not self._connection.closed.done()
         return is_connected and self._lead is not None and self._lead.held
 
     async def start(self, lead: Lead, *, has_keys: bool) -> None:
@@ -104,6 +105,11 @@ class Intake:
             self._broker.forwarding, topology.resource_sets, topology.queue, window.prefetch, self._receive
         )
         await window.reader.start()
+
+    async def wait_while_leading(self, check_every_seconds: float) -> None:
+        """A lost connection ends it at once, before the reader can reconnect and take later messages."""
+        while self._connection and self.leads:
+            await self._connection.wait_closed(check_every_seconds)
 
     async def stop(self, seconds: float) -> None:
         await self._window.close(seconds)
@@ -162,6 +168,9 @@ class Intake:
                 is_refused = isinstance(error, Refused | ConfigurationError)
                 # If parking fails too, the trouble is not this message's alone.
                 parks = not parks and (is_refused or backoff.failures >= _TRIES_BEFORE_PARKING)
+            except Exception as error:  # Held for good, it would come back after later ones of its key.
+                _log.exception("The bridge failed on a message")
+                self._reject(received, error)
             else:
                 self._outage.end()
                 received.ack()
