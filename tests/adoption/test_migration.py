@@ -169,7 +169,8 @@ async def test_100_000_waiting_messages_move_to_4_3(site, theirs, own_server, co
             body = json.dumps({"order": number}).encode()
             await theirs.publish("orders", body, "order.unpaid", delay_ms(number), {"n": number})
 
-    new_url = own_server(RabbitMQ("4.3")).url
+    new_broker = own_server(RabbitMQ("4.3"))
+    new_url = new_broker.url
     new = await Theirs.on(site, new_url)
     await new.exchange("orders.due")
     new_got, old_got = await new.listen("orders.due"), await two_exchanges(theirs)
@@ -192,11 +193,17 @@ async def test_100_000_waiting_messages_move_to_4_3(site, theirs, own_server, co
         assert first_ms - 1 <= message.due_ms - delay_ms(number) <= began * 1000
     assert await new_got.wait_for(1) == [soon.body]
     assert new_got.times[b"soon"] * 1000 >= soon_ms
-    admin = Admin(await site.client(new_url))
 
-    async def all_wait():
-        # The rungs are counted one by one, while messages move between them.
-        return (await admin.stats()).waiting == pytest.approx(WAITING, rel=0.001)
+    # Messages move on while the rungs are counted one by one. With a consumer on every rung, none can.
+    waiting = []
 
-    await eventually(all_wait)
-    assert not old_got
+    async def take(message):
+        waiting.append(message.headers["n"])
+
+    for name in (await asyncio.to_thread(new_broker.ctl, "list_queues", "name")).split():
+        if name.startswith("mqdelay.wait."):
+            await (await new.channel.get_queue(name)).consume(take, no_ack=True)
+    await eventually(lambda: len(waiting) >= WAITING, 300)
+    assert (await Admin(await site.client(new_url)).stats()).waiting == 0
+    assert sorted(waiting) == list(range(WAITING))
+    assert (new_got.bodies, old_got) == ([b"soon"], [])
