@@ -109,10 +109,11 @@ async def test_the_queues_of_cc_and_bcc_get_their_copies(theirs, run, got):
 
 
 @on_one_broker
-async def test_a_clock_that_is_ahead_of_the_brokers_makes_nothing_early(site, run, got):
+@pytest.mark.parametrize("ahead_ms", [900, 3_600_000])
+async def test_a_clock_that_is_ahead_of_the_brokers_makes_nothing_early(site, run, got, ahead_ms):
     mq = await site.client()
     broker = session_of(mq).backend.broker
-    broker.clock = broker.publisher._clock = Clock(lambda: time.time_ns() + 3600 * 10**9)
+    broker.clock = broker.publisher._clock = Clock(lambda: time.time_ns() + ahead_ms * 10**6)
     due_ms = now_ms() + 2000
     await run([heading(1), line(b"1", due_ms)], mq=mq)
     await got.wait_for(1)

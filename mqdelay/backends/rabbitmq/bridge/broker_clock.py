@@ -52,11 +52,14 @@ class BrokerClock:
         self._publisher = publisher
         self._offset_ms: float | None = None
 
+    def now_ms(self) -> int | None:
+        """The broker's time at the least: up to a second short. None until it is known."""
+        return None if self._offset_ms is None else int(time.monotonic() * 1000 + self._offset_ms)
+
     def since(self, stamp: Stamp) -> int:
         """How long ago it was at the least: up to two seconds short, or 0 until the time is known."""
-        if self._offset_ms is None:
-            return 0
-        return max(0, int(time.monotonic() * 1000 + self._offset_ms) - stamp.time_ms - _STAMP_PRECISION_MS)
+        now_ms = self.now_ms()
+        return 0 if now_ms is None else max(0, now_ms - stamp.time_ms - _STAMP_PRECISION_MS)
 
     async def set(self) -> None:
         for _ in range(_TRIES):  # Another bridge may be holding the answer.

@@ -7,16 +7,13 @@ from typing import NamedTuple
 from pika import BasicProperties
 
 from mqdelay._contract.setup import Forwarding
-from mqdelay.backends.rabbitmq.bridge.broker_clock import BrokerClock, Stamp
+from mqdelay.backends.rabbitmq.bridge.broker_clock import BrokerClock
 from mqdelay.backends.rabbitmq.broker import Broker
 from mqdelay.backends.rabbitmq.migration.export import Exported
 from mqdelay.backends.rabbitmq.sending.forwarder_choice import ForwarderChoice
 from mqdelay.backends.rabbitmq.topology import wire
 from mqdelay.backends.rabbitmq.topology.pass_through import DELAY_HEADER, highest_priority, read_delay, resent
 from mqdelay.backends.rabbitmq.topology.resources import TO_HEADER
-
-# How far the broker's time, as we read it, may be behind the real one.
-_CLOCK_PRECISION_MS = 3000
 
 
 class Addressed(NamedTuple):
@@ -52,10 +49,10 @@ class ToExchange:
 
         # The due times are by the broker's clock, so ours would make messages early if it were ahead.
         clock = BrokerClock(broker.router.topology, broker.outbound, broker.publisher)
-        await clock.set()
-        if broker_now_ms := clock.since(Stamp(0, {})):
-            skew_ms = broker.clock.now_ms() - broker_now_ms
-            self._skew_ms = 0 if 0 <= skew_ms <= _CLOCK_PRECISION_MS else skew_ms
+        for _ in range(2):  # The first may read an answer that was left long ago.
+            await clock.set()
+        if broker_now_ms := clock.now_ms():
+            self._skew_ms = broker.clock.now_ms() - broker_now_ms
 
     async def address(self, message: Exported) -> Addressed:
         original, changes, connector = message.properties, self._changes, self._broker.outbound
