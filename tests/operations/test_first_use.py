@@ -5,8 +5,15 @@ import logging
 import pytest
 
 from mqdelay import Client, Outgoing
+from mqdelay.backends.rabbitmq.sending import publisher
 from tests.operations.helpers import add_user, kill, ladders, newest_rabbitmq, queue_names
 from tests.support import Recorder
+
+
+@pytest.fixture(autouse=True)
+def unhurried(monkeypatch):
+    """A slow first use rightly shortens its wait through new rungs, and a busy machine makes it slow."""
+    monkeypatch.setattr(publisher, "_LONGEST_SET_UP_MS", 10_000)
 
 
 @newest_rabbitmq

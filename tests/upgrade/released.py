@@ -84,6 +84,7 @@ async def leave_options_and_a_tick(url):
 
 
 async def leave_outbox_rows(url):
+    url, _, namespace = url.partition("?namespace=")
     if url.startswith("sqlite"):
         connection = sqlite3.connect(url.removeprefix("sqlite:///"))
     else:
@@ -91,7 +92,7 @@ async def leave_outbox_rows(url):
 
         connection = psycopg.connect(url)
     with connection:
-        outbox = Outbox(connection, namespace="released")
+        outbox = Outbox(connection, namespace=namespace)
         receipt = outbox.publish("order", "plain", delay="1s", headers=HEADERS)
         outbox.publish("order", "cancelled", key="1")
         outbox.cancel("order", key="1")

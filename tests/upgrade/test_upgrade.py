@@ -88,10 +88,10 @@ async def test_a_released_worker_handles_what_is_stored_today(site, mq, release)
 
 @pytest.mark.targets("sqlite", "postgres")
 async def test_outbox_rows_are_relayed(site, mq, release):
-    database = site.url.partition("?")[0]
+    database = site.url.partition("&")[0]  # Its namespace is this test's own.
     receipt = await run_on(release, "leave_outbox_rows", database)
     seen = await site.record()
-    async with Relay(f"{database}?namespace=released").running(mq):
+    async with Relay(database).running(mq):
         await eventually(lambda: len(seen.messages) >= 2)
         assert sorted(await seen.up_to_now(mq)) == ["plain", "replacement"]
     [plain] = [message for message in seen.messages if message.body == "plain"]
