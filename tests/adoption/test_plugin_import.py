@@ -209,6 +209,26 @@ async def test_a_mistake_is_named_before_anything_is_sent(command, save, run, go
     assert not got
 
 
+@pytest.mark.targets("rabbitmq-4.3", "plugin")
+async def test_an_exchange_of_the_plugin_is_refused(target, theirs, run, monkeypatch):
+    if target.name == "plugin":
+        await theirs.exchange("orders", "x-delayed-message", **{"x-delayed-type": "topic"})
+    else:  # It has no plugin, so another type stands in.
+        monkeypatch.setattr(importer, "EXCHANGE_TYPE", "direct")
+        await theirs.exchange("orders", "direct")
+    for exported_from in ("orders", "mail"):
+        with pytest.raises(InvalidArgument, match=r"exchange of the plugin.*'orders\.due'"):
+            await run([heading(1, exported_from), line(b"1")], "orders")
+
+
+@on_one_broker
+async def test_the_old_name_serves_only_for_an_ordinary_exchange(run, got):
+    with pytest.raises(InvalidArgument, match="are leaving"):
+        await run(numbered(1), "orders")
+    await run([heading(1, "events"), line(b"1")], "events")
+    assert await got.wait_for(1) == [b"1"]
+
+
 @on_one_broker
 async def test_our_own_messages_keep_their_whole_delay(site, run):
     seen, due_ms = await site.record(), now_ms() + 1000

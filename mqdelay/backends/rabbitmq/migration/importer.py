@@ -15,7 +15,8 @@ from mqdelay.backends.rabbitmq.migration.export import BadLine, Exported, Headin
 from mqdelay.backends.rabbitmq.migration.journal import Journal
 from mqdelay.backends.rabbitmq.topology import wire
 from mqdelay.backends.rabbitmq.topology.ladder import Ladder
-from mqdelay.backends.rabbitmq.topology.plugin import Plugin
+from mqdelay.backends.rabbitmq.topology.plugin import EXCHANGE_TYPE, Plugin
+from mqdelay.backends.rabbitmq.transport.declaring import exchange_type
 
 # This many at most are in doubt after a kill.
 _BATCH_SIZE = 500
@@ -59,6 +60,7 @@ class Importer:
         address: Callable[[Exported], Awaitable[Addressed]] = address_own
         if target is not None:
             exchange = ToExchange(self._broker, Forwarding(target, unroutable), self.tally.changes)
+            await self._check_target(target, heading)
             await exchange.start()
             address = exchange.address
         journal = Journal(self._broker, own_exchange if target is None else target)
@@ -71,6 +73,17 @@ class Importer:
                     except wire.Unreadable as error:
                         self._reject(message.line, str(error))
                 await self._send_batch(batch, journal)
+
+    async def _check_target(self, target: str, heading: Heading) -> None:
+        """The name alone does not tell: on a new broker, an ordinary exchange may have the old one's."""
+        connector = self._broker.outbound
+        kind = await connector.retry(partial(exchange_type, connector, target))
+        if kind == EXCHANGE_TYPE or (kind is None and target == heading.exchange):
+            what = "an exchange of the plugin" if kind else "the exchange that these messages are leaving"
+            raise InvalidArgument(
+                f"--to {target!r} is {what}. Create an ordinary exchange with the same bindings, "
+                f"such as {target + '.due'!r}, and give that to --to"
+            )
 
     def _find_heading(self, lines: Iterator[Heading | Exported | BadLine]) -> Heading:
         before: list[BadLine] = []

@@ -7,6 +7,8 @@ from mqdelay._contract.backend import Guarantees
 from mqdelay.backends.rabbitmq.topology.resources import Binding, Exchange, ResourceSet, Topology
 from mqdelay.backends.rabbitmq.topology.strategy import Route
 
+EXCHANGE_TYPE = "x-delayed-message"
+
 _HINT = (
     "?delay=plugin needs the rabbitmq_delayed_message_exchange plugin, and the broker lacks it. "
     "From RabbitMQ 4.3, only CloudAMQP's fork of it runs. "
@@ -20,7 +22,7 @@ class Plugin:
 
     def __init__(self, topology: Topology) -> None:
         # It has no alternate exchange, because that would get a copy of each message at once.
-        self._exchange = Exchange(topology.name("plugin"), "x-delayed-message", {"x-delayed-type": "fanout"})
+        self._exchange = Exchange(topology.name("plugin"), EXCHANGE_TYPE, {"x-delayed-type": "fanout"})
         self.base = ResourceSet(
             self._exchange.name, (self._exchange, Binding(self._exchange.name, topology.due)), _HINT
         )

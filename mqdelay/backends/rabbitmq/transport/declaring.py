@@ -167,12 +167,39 @@ async def _create(channel: DeclaringChannel, declaration: Exchange | Queue | Bin
 def _serves_as_it_is(declaration: Exchange | Queue | Binding, refusal: BrokerRefusal) -> bool:
     if not isinstance(declaration, SourceExchange) or "inequivalent arg" not in str(refusal):
         return False
-    if (other := _OTHER_TYPE.search(str(refusal))) and other[1] not in ("topic", "headers"):
+    if other := _OTHER_TYPE.search(str(refusal)):
+        _check_source_type(declaration.name, other[1])
+    return True
+
+
+async def check_source(connection: DeclaringConnection, name: str) -> None:
+    """Refuse an exchange that a bridge cannot read, before anything is declared for it."""
+    if kind := await exchange_type(connection, name):
+        _check_source_type(name, kind)
+
+
+def _check_source_type(name: str, kind: str) -> None:
+    if kind not in ("fanout", "topic", "headers"):
         raise ConfigurationError(
-            f"exchange {declaration.name!r} is of type {other[1]}, and the bridge can take every message "
+            f"exchange {name!r} is of type {kind}, and the bridge can take every message "
             "only from a fanout, topic or headers exchange: give --from a new name"
         )
-    return True
+
+
+async def exchange_type(connection: DeclaringConnection, name: str) -> str | None:
+    """None if it is missing, or this user may not ask. AMQP tells a type only when it refuses another."""
+    channel = _ReopeningChannel(connection)
+    try:
+        await channel.request("exchange_declare", exchange=name, passive=True)
+        await _create(channel, Exchange(name, "fanout"))
+    except BrokerRefusal as refusal:
+        if other := _OTHER_TYPE.search(str(refusal)):
+            return other[1]
+        if "inequivalent arg" not in str(refusal) or "arg 'type'" in str(refusal):  # It may be cut short.
+            return None
+    finally:
+        await channel.release()
+    return "fanout"
 
 
 async def _check(channel: DeclaringChannel, declaration: Exchange | Queue | UsersExchange) -> None:
