@@ -33,5 +33,6 @@ async def resume(request: Request) -> Response:
     finally:
         site.readings.forget()
     for each in ended:
-        log_change(request, f"ended a pause: {each}")
+        where = f" on {each.topic!r}" if each.topic else ""
+        log_change(request, f"ended a pause of group {each.group!r}{where}")
     return redirect(request, "./", resumed=name)

@@ -294,3 +294,16 @@ async def test_declining_or_acting_leads_back_to_the_same_place(page, mq, new_ap
         await page.wait_for_load_state()
         assert await page.evaluate("scrollY") == pytest.approx(top, abs=5) != 0
     await expect(page.get_by_text("Dropped 1 dead letter")).to_be_in_viewport()
+
+
+@pytest.mark.targets("sqlite")
+async def test_after_back_the_search_box_says_what_chose_the_list(page, mq, new_app, host):
+    await kill(mq, [1, 2])
+    address = await host(new_app(allow_changes=True))
+    for path, label in (("dead", "Key, id or error"), ("waiting", "Key")):
+        await page.goto(address + path)
+        await (box := page.get_by_label(label, exact=True)).fill("nothing")
+        await press(page, "Find")
+        await expect(box).to_have_value("nothing")
+        await page.go_back()
+        assert await box.input_value() == ""

@@ -370,7 +370,8 @@ async def test_pause_and_resume(mq, new_app, caplog):
     assert "Group a on order is paused until" in page.text
     assert "is paused" not in (await page.press("Resume")).text
     assert await Admin(mq).pauses("a") == []
-    assert "made a pause" in caplog.text and "ended a pause" in caplog.text
+    assert "made a pause" in caplog.text and "ended a pause of group 'a' on 'order'" in caplog.text
+    assert caplog.text.count("is paused") == 1
 
 
 @in_memory
@@ -396,6 +397,23 @@ async def test_the_backlog_of_a_bridge_that_has_stopped(site, visit):
         return "From delayed No bridge is reading Published, and not yet delayed 1" in (await visit()).text
 
     await eventually(shows_it)
+
+
+@on_rabbitmq
+async def test_what_a_bridge_holds_and_sets_aside(site, visit):
+    theirs = await Theirs.on(site)
+    await theirs.exchange()
+    await site.enter_async_context(await bridge(site))
+    await theirs.publish("delayed", b"unbound", delay=1)
+    await theirs.publish("delayed", b"junk", delay="5s")
+    await theirs.publish("delayed", b"keyed", delay=3_600_000, headers={"x-delay-key": "7"})
+
+    async def shows_them():
+        text = (await visit()).text
+        wanted = ("Kept for events: 1 message", "Unreadable: 1 message", "A bridge delivers these")
+        return all(words in text for words in wanted) and text
+
+    assert "start a worker" not in await eventually(shows_them)
 
 
 @on_rabbitmq

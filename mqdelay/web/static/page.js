@@ -212,6 +212,8 @@ document.addEventListener("click", ({ target }) => {
 addEventListener("pagehide", () => sessionStorage.setItem(viewName(), scrollY));
 addEventListener("pageshow", ({ persisted }) => {
   isSending = false;
+  // After Back, a search box must say what chose this list, and not what was typed to leave it.
+  if (persisted) document.querySelector("form[role=search]")?.reset();
   if (persisted) refresh();
   if (sessionStorage.getItem(RETURNING)) scrollTo(0, sessionStorage.getItem(viewName()));
   sessionStorage.removeItem(RETURNING);
