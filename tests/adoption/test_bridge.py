@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+import pika
 import pytest
 from aio_pika.exceptions import ChannelNotFoundEntity
 
@@ -145,6 +146,8 @@ async def test_the_source_may_exist_already(site, theirs, got, kind):
     if kind == "direct":
         with pytest.raises(ConfigurationError, match="of type direct"):
             await site.enter_async_context(await bridge(site))
+        with pytest.raises(ChannelNotFoundEntity):
+            await theirs.depth("mqdelay.bridge.delayed")
     else:
         async with await bridge(site):
             await theirs.publish("delayed", b"1", "a.b.c", 10, {"any": 1})
@@ -223,3 +226,29 @@ async def test_a_wrong_command_names_its_fault(site, command):
     assert "'events' does not exist" in await command(*BRIDGE, status=1)
     assert "of its own" in await command("bridge", "--from", "events", "--to", "events", status=2)
     assert "?delay=plugin" in await command(*BRIDGE, url=f"{site.url}?delay=plugin", status=1)
+
+
+@once
+@pytest.mark.filterwarnings("ignore:BlockingConnection is deprecated")
+async def test_the_log_says_what_to_mend(site, theirs, caplog):
+    await theirs.exchange()
+    async with await bridge(site):
+        for key in ("paid", "paid", "sent"):
+            await theirs.publish("delayed", b"1", key, 1)
+        # aio-pika would give it an id.
+        with pika.BlockingConnection(pika.URLParameters(site.url.partition("?")[0])) as connection:
+            properties = pika.BasicProperties(headers={"x-delay": "5s"})
+            connection.channel().basic_publish("delayed", "paid", b"1", properties)
+        await theirs.wait_for_depth("mqdelay.kept.events", 3)
+        await theirs.wait_for_depth("mqdelay.unreadable", 1)
+    assert caplog.text.count("'paid' was set aside") == caplog.text.count("'sent' was set aside") == 1
+    assert "`mqdelay kept release events`" in caplog.text
+    assert "its x-delay is '5s'" in caplog.text and "Message None" not in caplog.text
+
+
+@once
+async def test_a_refused_setup_leaves_no_bridge_behind(theirs, got, command):
+    await theirs.exchange("delayed", "direct")
+    assert "of type direct" in await command("setup", *BRIDGE[1:], status=1)
+    with pytest.raises(ChannelNotFoundEntity):
+        await theirs.depth("mqdelay.bridge.delayed")

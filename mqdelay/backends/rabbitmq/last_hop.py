@@ -5,6 +5,7 @@ The broker cannot do that alone: a queue keeps what it cannot dead-letter, and s
 
 import asyncio
 import logging
+import shlex
 import time
 from collections import Counter
 from collections.abc import Coroutine
@@ -30,6 +31,7 @@ _log = logging.getLogger("mqdelay")
 
 _FIRST_PREFETCH = 8
 _LOG_EVERY_SECONDS = 60.0
+_MOST_KEYS_LOGGED = 10
 # A forwarder passes on by itself whatever its consumer has no room for, so the limit is in bytes.
 _FORWARDER_PREFETCH = 65_535
 _MOST_FORWARDER_BYTES = 64 * 1024 * 1024
@@ -105,6 +107,7 @@ class LastHop:
         self._to_kept = Route(kept.name, {KEEP_HEADER: "yes"}, (topology.core, kept), mandatory=True)
         self._windows: dict[Forwarder, Window] = {}
         self._next_log_at = 0.0
+        self._logged_keys: set[str] = set()
         self._outage = Outage(f"Cannot deliver to exchange {exchange!r}, and will keep trying")
 
     @property
@@ -159,10 +162,15 @@ class LastHop:
         self.counts["set_aside"] += 1
         if time.monotonic() >= self._next_log_at:
             self._next_log_at = time.monotonic() + _LOG_EVERY_SECONDS
+            self._logged_keys.clear()
+        if key not in self._logged_keys and len(self._logged_keys) < _MOST_KEYS_LOGGED:
+            self._logged_keys.add(key)
             _log.warning(
                 "A message for exchange %r with routing key %r was set aside in %s, since %s. "
-                "This process has set aside %d, and says so at most once a minute: see `mqdelay kept`",
-                *(self._exchange, key, self._to_kept.exchange, reason, self.counts["set_aside"]),
+                "To deliver it once a queue is bound, run `mqdelay kept release %s`. "
+                "This process has set aside %d, and names up to %d routing keys a minute",
+                *(self._exchange, key, self._to_kept.exchange, reason, shlex.quote(self._exchange)),
+                *(self.counts["set_aside"], _MOST_KEYS_LOGGED),
                 extra={"topic": key, "message_id": properties.message_id},
             )
 

@@ -19,6 +19,7 @@ from mqdelay.backends.rabbitmq.topology.controls import control_resources
 from mqdelay.backends.rabbitmq.topology.definitions import definitions
 from mqdelay.backends.rabbitmq.topology.forwarder import Forwarder, kept_resources
 from mqdelay.backends.rabbitmq.topology.resources import ResourceSet
+from mqdelay.backends.rabbitmq.transport.declaring import check_source
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +38,8 @@ class RabbitSetup:
 
     async def apply(self, plan: Plan) -> Sequence[Finding]:
         connector, forwarding = self.broker.outbound, self._forwarding(plan)
+        for source in filter(None, (one.source for one in plan.forwardings)):
+            await connector.retry(partial(check_source, connector, source))
         key_store = IDENTITY if self.broker.forwarder else await self.ledger.identity()
         resource_sets = self._resource_sets(plan.inboxes, self._topics(plan), key_store)
         resource_sets += control_resources(self.broker.router.topology, plan)

@@ -25,6 +25,7 @@ from mqdelay.backends.rabbitmq.inspection.management import NoManagement
 from mqdelay.backends.rabbitmq.inspection.probe import Probe
 from mqdelay.backends.rabbitmq.last_hop import LastHop
 from mqdelay.backends.rabbitmq.topology.forwarder import Forwarder, kept_resources
+from mqdelay.backends.rabbitmq.transport.declaring import check_source
 
 _log = logging.getLogger("mqdelay")
 
@@ -91,6 +92,10 @@ class Bridge:
 
     async def __aenter__(self) -> Self:
         broker, topology = self._broker, self._broker.router.topology
+        # A refused bridge must leave no queue behind, or `stats` would report it for ever.
+        for intake in self._intakes:
+            await broker.inbound.retry(partial(check_source, broker.inbound, intake.topology.source))
+        await broker.inbound.retry(partial(broker.inbound.declare, [one.target() for one in self._last_hops]))
         resource_sets = [topology.core]
         for outlet in self._last_hops:
             resource_sets += [outlet.resources(topology), kept_resources(topology, outlet.exchange)]

@@ -271,8 +271,8 @@ class Intake:
     def _reject(self, received: Received, reason: Exception) -> None:
         key, id = received.routing_key, received.properties.message_id
         _log.error(
-            "Message %r with routing key %r goes to %s as it is: %s",
-            *(id, key, self._broker.router.topology.unreadable, reason),
+            "%s with routing key %r goes to %s as it is: %s",
+            *(f"Message {id!r}" if id else "A message", key, self._broker.router.topology.unreadable, reason),
             extra={"topic": key, "message_id": id},
         )
         self.counts["unreadable"] += 1

@@ -1,5 +1,6 @@
 """What a message to a bridge asks for, read from its headers. Pure."""
 
+import reprlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -32,7 +33,8 @@ def read_order(headers: Mapping[str, Any]) -> Order:
 
     delay_ms = read_delay(headers.get(DELAY_HEADER))
     if delay_ms is None:
-        raise Unreadable("its x-delay is not a number of milliseconds")
+        written = reprlib.repr(headers.get(DELAY_HEADER))
+        raise Unreadable(f"its x-delay is {written}, which is not a number of milliseconds")
     if delay_ms > (limit_ms := MAX_DELAY_MS if key is None else MAX_KEYED_DELAY_MS):
         which = "" if key is None else " for a message with a key"
         raise Unreadable(f"its x-delay is over the limit of {limit_ms // DAY_MS} days{which}")
