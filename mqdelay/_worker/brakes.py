@@ -18,7 +18,7 @@ _log = logging.getLogger("mqdelay")
 
 _STAND_BY_SECONDS, _CHECK_LEAD_SECONDS = 1.0, 0.25
 _LONGEST_HANDOVER_SECONDS = 1.0
-_SAME_THROTTLE_SECONDS = 1.0
+_SECONDS_TO_HEAR_BACK = 5.0
 
 
 class Brakes:
@@ -44,7 +44,8 @@ class Brakes:
         self._timers = timers
         self._changed = changed
         self._has_slots = has_slots
-        self._pause_ends = self._throttle_ends = self._own_throttle_ends = self._sent_ends = -math.inf
+        self._pause_ends = self._throttle_ends = self._own_throttle_ends = -math.inf
+        self._is_unsent = False
         self._timer: Timer | None = None
         self._lead: Lead | None = None
         self._is_leading = False
@@ -58,7 +59,7 @@ class Brakes:
         self._sending = BackgroundLoop(
             f"throttle of {handler}",
             self._send_throttle,
-            done=lambda: self._own_throttle_ends <= max(self._sent_ends, timers.time()),
+            done=lambda: not self._is_unsent or self._own_throttle_ends <= timers.time(),
         )
         self._unshared = Outage(f"{handler} is throttled in this process only")
 
@@ -100,15 +101,12 @@ class Brakes:
         if (ends[False] > now) != (self._pause_ends > now):
             state = "paused" if ends[False] > now else "resumed"
             _log.info("%s is %s", self._handler, state, extra=self._handler.log_fields)
-        # The server has had this process's own throttle, and now has none: an operator has ended it.
-        was_shared = self._throttle_ends > self._own_throttle_ends - _SAME_THROTTLE_SECONDS
-        if was_shared and ends[True] < now and self._throttle_ends > now + _SAME_THROTTLE_SECONDS:
-            self._own_throttle_ends = self._sent_ends = -math.inf
         self._pause_ends, self._throttle_ends = ends[False], ends[True]
         self._update()
 
     def throttle(self, seconds: float) -> None:
         self._own_throttle_ends = max(self._own_throttle_ends, self._timers.time() + seconds)
+        self._is_unsent = True
         self._sending.start()
         self._update()
 
@@ -128,12 +126,19 @@ class Brakes:
         )
         try:
             await self._session.backend.controls.pause(self._handler.group, pause)
-            self._unshared.end()
         except MqdelayError as error:
             self._unshared.begin(error)
             if isinstance(error, Unavailable):
                 raise
-        self._sent_ends = ends
+            self._is_unsent = False
+            return
+        self._unshared.end()
+        self._is_unsent = self._own_throttle_ends > ends
+        if not self._is_unsent:
+            # From here on the server's copy counts, so that a resume ends the throttle in this process too.
+            lag = 0 if self._session.backend.guarantees.in_process else _SECONDS_TO_HEAR_BACK
+            self._own_throttle_ends = min(ends, self._timers.time() + lag)
+            self._update()
 
     async def _keep_lead(self) -> None:
         await asyncio.sleep(_CHECK_LEAD_SECONDS if self._lead else _STAND_BY_SECONDS)

@@ -1,25 +1,23 @@
 """What a new namespace gets, and what the application's log gets."""
 
+import asyncio
 import logging
+import time
 
 import pytest
 
 from mqdelay import Client, Outgoing
-from mqdelay.backends.rabbitmq.sending import publisher
 from tests.operations.helpers import add_user, kill, ladders, newest_rabbitmq, queue_names
 from tests.support import Recorder
-
-
-@pytest.fixture(autouse=True)
-def unhurried(monkeypatch):
-    """A slow first use rightly shortens its wait through new rungs, and a busy machine makes it slow."""
-    monkeypatch.setattr(publisher, "_LONGEST_SET_UP_MS", 10_000)
 
 
 @newest_rabbitmq
 @pytest.mark.parametrize(("delay", "key"), [("30s", "7"), ("1m", "7"), ("30s", None)])
 async def test_a_first_publish_creates_only_the_rung_of_its_delay(site, server, url, delay, key):
-    mq = Client(url)  # Not connected yet.
+    # The clock stands still until the client starts to connect, as it nearly does on an idle machine.
+    stopped_at = [time.time_ns()]
+    mq = Client(url, clock=lambda: stopped_at[0] if stopped_at else time.time_ns())
+    asyncio.get_running_loop().call_later(0.005, stopped_at.clear)
     site.push_async_callback(mq.close)
     await mq.publish("order", 1, delay=delay, key=key)
     assert queue_names(server, site, "wait.") == [f"mqdelay.wait.{delay}"]

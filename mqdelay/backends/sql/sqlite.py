@@ -105,10 +105,11 @@ class SQLite(Database):
                 FROM (SELECT topic, group_name FROM {self.inboxes}
                     UNION SELECT topic, '' FROM {self.inboxes}) AS i
             ) WHERE wait_ms IS NOT NULL GROUP BY topic""")
-        pauses, known = Statement(f"SELECT * FROM {self.table('controls')} WHERE kind != 'lead'"), None
+        pauses = Statement(f"SELECT * FROM {self.table('controls')} WHERE kind != 'lead'")
         connection = await self.open()
         try:
             await connection.wait_for_change()
+            [known] = await connection.run([pauses], "read")
             notify(None, 0)
             while True:
                 await connection.wait_for_change()
