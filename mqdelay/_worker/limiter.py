@@ -17,6 +17,7 @@ from mqdelay._worker.allowance import Allowance, Allowances
 from mqdelay._worker.job import Job
 from mqdelay._worker.limit import Limit
 from mqdelay._worker.message import Message
+from mqdelay._worker.retry_waits import round_wait_down
 
 _QUEUE_SECONDS = 5.0
 _MOST_IN_A_QUEUE, _MOST_QUEUED, _MOST_QUEUED_BYTES = 256, 4096, 16 * 1024 * 1024
@@ -206,9 +207,12 @@ class Limiter:
             guessed = max(_FIRST_GUESSED_RETURN, _GROWTH * late_ms / 1000, allowance.opens_at - now)
             longest = min(longest, guessed)
         allowance.returns_at = min(turn_at, now + longest)
-        seconds = max(_SHORTEST_RETURN, allowance.returns_at - now - _RETURN_EARLY)
-        # A round wait takes few hops on RabbitMQ.
-        self._overflow(job, round(round(seconds, 1 if seconds < 10 else 0) * 1000))
+        # The rounder a wait, the fewer rungs it takes on RabbitMQ.
+        if turn_at > now + longest:
+            self._overflow(job, round_wait_down(round(longest * 1000)))
+        else:
+            seconds = max(_SHORTEST_RETURN, turn_at - now - _RETURN_EARLY)
+            self._overflow(job, round(round(seconds, 1 if seconds < 10 else 0) * 1000))
         allowance.limit.rest_if_idle(allowance, now)
 
     def _trim_later(self) -> Timer:

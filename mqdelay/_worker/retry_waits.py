@@ -75,6 +75,10 @@ class Exponential:
         return random.choice(_ROUND_WAITS_MS[start:end] or [limit_ms])
 
 
+def round_wait_down(wait_ms: int) -> int:
+    return _ROUND_WAITS_MS[bisect_right(_ROUND_WAITS_MS, wait_ms) - 1]
+
+
 def as_retry_waits(retry: Sequence[Duration] | Exponential) -> RetryWaits:
     if isinstance(retry, Exponential):
         return retry
