@@ -24,7 +24,7 @@ _SECONDS_TO_HEAR_BACK = 5.0
 class Brakes:
     """Calls `changed` whenever `released` may have changed. `spacing` is the time between limited starts.
 
-    It leads only while `has_slots` says that this process can still start attempts.
+    It leads only while `can_start` says that this process can still start attempts.
     """
 
     def __init__(
@@ -34,7 +34,7 @@ class Brakes:
         timers: Timers,
         spacing: float,
         changed: Callable[[], None],
-        has_slots: Callable[[], bool],
+        can_start: Callable[[], bool],
     ) -> None:
         self.paused = False
         """Whether a pause or a throttle is in force."""
@@ -43,7 +43,7 @@ class Brakes:
         self._session = session
         self._timers = timers
         self._changed = changed
-        self._has_slots = has_slots
+        self._can_start = can_start
         self._pause_ends = self._throttle_ends = self._own_throttle_ends = -math.inf
         self._is_unsent = False
         self._timer: Timer | None = None
@@ -142,12 +142,12 @@ class Brakes:
 
     async def _keep_lead(self) -> None:
         await asyncio.sleep(_CHECK_LEAD_SECONDS if self._lead else _STAND_BY_SECONDS)
-        if self._lead and not (self._lead.held and self._has_slots()):
+        if self._lead and not (self._lead.held and self._can_start()):
             _log.warning("%s has lost its lead, and stands by", self._handler, extra=self._handler.log_fields)
             lost, self._lead, self._is_leading = self._lead, None, False
             self._changed()
             await lost.release()
-        if not self._lead and self._has_slots():
+        if not self._lead and self._can_start():
             await self._try_lead()
 
     async def _try_lead(self) -> None:

@@ -91,7 +91,7 @@ class Consumer:
                 resize=self._resize,
             )
         spacing = self._limiter.spacing if self._limiter else 0
-        self.brakes = Brakes(handler, session, timers, spacing, self._obey_brakes, lambda: self._slots() > 0)
+        self.brakes = Brakes(handler, session, timers, spacing, self._obey_brakes, self._should_lead)
 
     @property
     def healthy(self) -> bool:
@@ -272,6 +272,11 @@ class Consumer:
         if not (self._threads and self._threads.abandoned):
             return self._handler.concurrency
         return self._handler.concurrency - max(0, len(self._threads.abandoned) - self._spare_threads)
+
+    def _should_lead(self) -> bool:
+        """Stuck attempts still count towards `at_once`, so another process could start nothing either."""
+        counts_attempts = any(limit.at_once for limit in self._handler.limits)
+        return self._slots() > 0 and (counts_attempts or not self.watch.stalled)
 
     def _thread_freed(self) -> None:
         self._no_threads.end()

@@ -192,3 +192,14 @@ async def test_the_lifespan_waits_one_timeout_for_a_thread_past_its_grace(site, 
         await eventually(lambda: events)
     assert events == (["started", "ended", "closed"] if ends else ["started", "closed"])
     assert ("1 threads still in its handler" in caplog.text) != ends
+
+
+@in_memory
+async def test_a_stalled_leader_leaves_a_rate_limited_topic_to_another(site, mq, soon_stuck):
+    finish = asyncio.Event()
+    stuck = await site.record(act=lambda message: finish.wait(), concurrency=1, limit=Limit("100/s"))
+    standby = await site.record(limit=Limit("100/s"))
+    await mq.publish_many(Outgoing("order", n) for n in range(5))
+    assert await standby.wait_for(4) == [1, 2, 3, 4]
+    assert stuck.bodies == [0]
+    finish.set()
