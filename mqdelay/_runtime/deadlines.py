@@ -89,3 +89,47 @@ async def deadline(seconds: float, server: object) -> AsyncIterator[None]:
             yield
     except TimeoutError:
         raise Unavailable(f"{server} did not answer within {seconds:g}s") from None
+
+
+class Timeouts:
+    """`asyncio.timeout` for many calls with the same limit. They share one timer, which is far cheaper."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._open: dict[_Timeout, float] = {}
+        """In the order in which they expire."""
+        self._timer: asyncio.TimerHandle | None = None
+
+    def start(self) -> "_Timeout":
+        """Use it at once, in a plain `with`."""
+        timeout = _Timeout(self._open)
+        loop = timeout.task.get_loop()
+        self._open[timeout] = expires = loop.time() + self._seconds
+        self._timer = self._timer or loop.call_at(expires, self._expire)
+        return timeout
+
+    def _expire(self) -> None:
+        loop, self._timer = asyncio.get_running_loop(), None
+        for timeout, expires in list(self._open.items()):
+            if expires > loop.time():
+                self._timer = loop.call_at(expires, self._expire)
+                return
+            del self._open[timeout]
+            timeout.task.cancel()
+
+
+class _Timeout:
+    __slots__ = ("_cancelling", "_open", "task")
+
+    def __init__(self, open: dict["_Timeout", float]) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        self.task, self._open, self._cancelling = task, open, task.cancelling()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
+        has_expired = self._open.pop(self, None) is None
+        if has_expired and self.task.uncancel() <= self._cancelling and kind is asyncio.CancelledError:
+            raise TimeoutError from error

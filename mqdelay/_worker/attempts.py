@@ -49,6 +49,8 @@ class Intake(Protocol):
     """What an attempt needs of its consumer."""
 
     stopping: bool
+    is_gated: bool
+    """False while no pause or limit applies, which spares the usual message all of their checks."""
 
     def seconds_to_start(self, job: Job, needs_turn: bool) -> float:
         """If this is 0, the attempt must start at once: a limit has counted it."""
@@ -127,11 +129,9 @@ class Attempts:
             await self._pacer.wait()
         if not job.delivery.held:  # It went to other workers while a handler blocked the event loop.
             return None
-        refusal = job.failure if refusal is None else refusal
-        while seconds := self._flow.seconds_to_start(job, refusal is None and not self._is_expired(envelope)):
-            if seconds > _SECONDS_THAT_A_KEY_CHECK_HOLDS:
-                raise NoTurn
-            await asyncio.sleep(seconds)
+        if self._flow.is_gated:
+            refusal = job.failure if refusal is None else refusal
+            await self._take_turn(job, refusal is None)
         job.started_at = time.monotonic()
         if not self._hooks:
             return await self._run(job, refusal, None)
@@ -148,6 +148,13 @@ class Attempts:
         )
         with observed((hook.handling for hook in self._hooks), run):
             return await self._run(job, refusal, run)
+
+    async def _take_turn(self, job: Job, will_run: bool) -> None:
+        envelope = job.delivery.envelope
+        while seconds := self._flow.seconds_to_start(job, will_run and not self._is_expired(envelope)):
+            if seconds > _SECONDS_THAT_A_KEY_CHECK_HOLDS:
+                raise NoTurn
+            await asyncio.sleep(seconds)
 
     def _put_off(self, job: Job) -> Envelope:
         return job.unstarted().moved_to(self._clock.due_after(_KEY_RECHECK_MS))
@@ -177,7 +184,7 @@ class Attempts:
 
     async def _run(self, job: Job, refusal: BaseException | None, run: Run | None) -> Envelope | None:
         envelope = job.delivery.envelope
-        if refusal is None and self._is_expired(envelope):
+        if envelope.expires_ms is not None and refusal is None and self._is_expired(envelope):
             self._expire(job, run)
             return None
         try:

@@ -75,6 +75,7 @@ class Consumer:
         self._running: dict[Job, asyncio.Task[None]] = {}
         self._subscribed_ms = session.clock.now_ms()
         self.stopping = False
+        self.is_gated = bool(handler.limits)
         self._hurried = self._loop.create_future()
         self._wait_check: asyncio.TimerHandle | None = None
         timers = session.virtual_timers or self._loop
@@ -161,7 +162,7 @@ class Consumer:
         return strangers
 
     def _enqueue(self, job: Job, *, first: bool = False) -> None:
-        if self.stopping or not self.brakes.released:
+        if self.stopping or (self.is_gated and not self.brakes.released):
             self._put_back(job)
         elif self._early.hold(job):
             self._fit_early(len(job.delivery.envelope.body))
@@ -215,7 +216,7 @@ class Consumer:
     def _dispatch(self) -> None:
         while self._waiting and self._may_start(self._waiting[0]):
             self._start(self._take_waiting())
-        if self._is_held_up():
+        if self._waiting and self._is_held_up():
             self._held_up.start()
 
     def _is_held_up(self) -> bool:
@@ -226,7 +227,9 @@ class Consumer:
         self._dispatch()
 
     def _receive(self, delivery: Delivery) -> None:
-        job = Job(delivery, count_interruptions(delivery, self._subscribed_ms), time.monotonic())
+        job = Job(delivery, 0, time.monotonic())
+        if delivery.interruptions or delivery.envelope.interruptions:
+            job.interruptions = count_interruptions(delivery, self._subscribed_ms)
         if not job.interruptions:
             self._enqueue(job)
         elif not self.stopping:
@@ -266,7 +269,8 @@ class Consumer:
             self._resize()
 
     def _may_start(self, job: Job) -> bool:
-        return len(self._running) < self._slots() and not self.stopping and self._quarantine.allows(job)
+        slots = self._slots() if self._threads else self._handler.concurrency
+        return len(self._running) < slots and not self.stopping and self._quarantine.allows(job)
 
     def _slots(self) -> int:
         if not (self._threads and self._threads.abandoned):
@@ -335,10 +339,12 @@ class Consumer:
                 self._resize()
         finally:
             self._running.pop(job, None)
-            self._forget(job)
+            if self._limiter or job.interruptions:
+                self._forget(job)
             if not had_turn:
                 self._enqueue(job, first=True)
-            self._dispatch()
+            if self._waiting:
+                self._dispatch()
             if self._spare_threads and self.out_of_threads:
                 self._no_threads.begin("all of its threads are in attempts that timed out and never ended")
 
@@ -355,6 +361,7 @@ class Consumer:
             self._put_back_waiting()
 
     def _obey_brakes(self) -> None:
+        self.is_gated = self.brakes.paused or bool(self._limiter)
         self._resize()
         if not self.brakes.released:
             self._put_back_waiting()

@@ -23,6 +23,7 @@ from mqdelay._model.errors import (
 )
 from mqdelay._model.limits import DAY_MS
 from mqdelay._model.periodic import tick_id
+from mqdelay._runtime.deadlines import Timeouts
 from mqdelay._runtime.tasks import cancel_and_wait, spawn
 from mqdelay._runtime.turns import Turn, Turns
 from mqdelay.backends.ledger.rules import began_ms
@@ -67,6 +68,7 @@ class LedgerKeys:
         self._turns: Turns[Entry] = Turns()
         self._identity: str | None = None
         self._turnstile = asyncio.Lock()
+        self._timeouts = Timeouts(self._timeout)
         self._in_turnstile = 0
         self._finishing: set[asyncio.Task[None]] = set()
 
@@ -77,29 +79,26 @@ class LedgerKeys:
         stored = False
         wait_ms = self._clock.wait_until(envelope.due_ms)
         try:
-            async with (
-                asyncio.timeout(self._timeout),
-                self._turns.take((topic, key), alone=not envelope.replace) as turn,
-            ):
-                identity = await self._agreed_identity()
-                if not envelope.replace and (first := await self._first_under(topic, key, turn)):
-                    return _to_waiting(topic, first)
-                version = await self._ledger.write(topic, Record("begin", key))
-                entry, failure = Entry(key, version, envelope.id, envelope.due_ms), OutcomeUnknown
-                envelope.key_version = f"{identity}/{version}"
-                sending = asyncio.ensure_future(self._publish(envelope, wait_ms))
-                try:
-                    await _end_of(sending)
-                    sending.result()
-                    stored = True
-                    return await self._conclude(envelope, entry)
-                except asyncio.CancelledError:
-                    # The message may be stored, and without its last record the one before it would run too.
-                    self._finishing.add(
-                        task := spawn(self._finish(sending, envelope, entry), "keyed publish")
-                    )
-                    task.add_done_callback(self._finishing.discard)
-                    raise
+            with self._timeouts.start():
+                async with self._turns.take((topic, key), alone=not envelope.replace) as turn:
+                    identity = await self._agreed_identity()
+                    if not envelope.replace and (first := await self._first_under(topic, key, turn)):
+                        return _to_waiting(topic, first)
+                    version = await self._ledger.write(topic, Record("begin", key))
+                    entry, failure = Entry(key, version, envelope.id, envelope.due_ms), OutcomeUnknown
+                    envelope.key_version = f"{identity}/{version}"
+                    sending = asyncio.ensure_future(self._publish(envelope, wait_ms))
+                    try:
+                        await _end_of(sending)
+                        sending.result()
+                        stored = True
+                        return await self._conclude(envelope, entry)
+                    except asyncio.CancelledError:
+                        # It may be stored, and without its last record the one before it would run too.
+                        task = spawn(self._finish(sending, envelope, entry), "keyed publish")
+                        self._finishing.add(task)
+                        task.add_done_callback(self._finishing.discard)
+                        raise
         except TimeoutError:
             raise failure(envelope.id, self._timed_out("no answer")) from None
         except PublishError:

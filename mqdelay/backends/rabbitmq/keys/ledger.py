@@ -53,14 +53,17 @@ class StreamLedger:
         return IDENTITY
 
     async def write(self, topic: str, record: Record) -> str:
-        kind, key, version = record[:3]
+        kind, key, version = record.kind, record.key, record.version
         if version:
             written = encode(record)
         else:  # A new one starts with the time, as a hint of where in the stream it began.
             version = f"{self._clock.now_ms():011x}{next(self._serials):016x}"
             written = ((kind, key, version),)
-        for stream in self._streams_of(topic) if kind == "cancel-prefix" else [self._stream_for(topic, key)]:
-            await stream.writer.write(*written)
+        if kind == "cancel-prefix":
+            for stream in self._streams_of(topic):
+                await stream.writer.write(*written)
+        else:
+            await self._stream_for(topic, key).writer.write(*written)
         if kind == "cancel" and (former := await self._former_stream(topic, key)):
             await former.writer.write(*written)
         return version

@@ -55,14 +55,15 @@ class Renewals:
             return []
         now, wait = time.monotonic() + within, wait_ms / 1000
         assumed_gap = min(wait / 10 + _MARGIN_SECONDS, _LONGEST_GAP_SECONDS)
-        return [
-            resources
-            for resources in route.needs
-            if now - self._renewed_at.get(resources.name, -math.inf)
-            > (self._known_gap(resources, wait, assumed_gap) if self.expires_ms else assumed_gap)
-            and resources.name not in self.forbidden
-            and now > self._paused_until.get(resources.name, -math.inf)
-        ]
+        overdue = []
+        for resources in route.needs:
+            name = resources.name
+            gap = self._known_gap(resources, wait, assumed_gap) if self.expires_ms else assumed_gap
+            if name in self._renewed_at and now - self._renewed_at[name] <= gap:
+                continue
+            if name not in self.forbidden and now > self._paused_until.get(name, -math.inf):
+                overdue.append(resources)
+        return overdue
 
     def pause(self, name: str) -> None:
         """Let messages go without a renewal for a while, unless a policy is known to need one."""
