@@ -9,7 +9,7 @@ SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 .PHONY: check test test-newest test-lowest newest lint chaos soak demo bench lock proto images
 
 check: $(INSTALLED)
-	$(MAKE) lint & $(BIN)/pytest $(WITHOUT_SERVERS) $(ARGS); tests=$$?; wait $$! && exit $$tests
+	$(MAKE) lint & $(BIN)/pytest $(WITHOUT_SERVERS) --ignore tests/processes $(ARGS); tests=$$?; wait $$! && exit $$tests
 
 # Tests mostly wait, so it takes this many processes to keep two cores busy.
 test: $(INSTALLED)

@@ -38,9 +38,13 @@ class Leads:
             if await self._is_free(inbox, resources.name):
                 return await self._take(inbox, resources.name)
         except (Unavailable, BrokerRefusal) as error:
+            is_first_try = inbox not in self._free_since
             self._free_since[inbox] = None
             if isinstance(error, NoAnswer):
                 self._hang_up()
+            elif is_first_try and isinstance(error, Unavailable):
+                # RabbitMQ 3.10 drops a client that consumes from a queue which a rival is still creating.
+                return None
             if isinstance(error, BrokerRefusal) and error.code == NOT_FOUND:
                 self._connector.forget_declarations()
                 return None
