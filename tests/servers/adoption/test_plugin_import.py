@@ -210,7 +210,8 @@ async def test_a_mistake_is_named_before_anything_is_sent(command, save, run, go
 
 
 @pytest.mark.targets("rabbitmq-4.3", "plugin")
-async def test_an_exchange_of_the_plugin_is_refused(target, theirs, run, monkeypatch):
+async def test_an_exchange_of_the_plugin_is_refused(site, target, theirs, run, monkeypatch):
+    mq = await site.client(site.url.partition("?")[0])
     if target.name == "plugin":
         await theirs.exchange("orders", "x-delayed-message", **{"x-delayed-type": "topic"})
     else:  # It has no plugin, so another type stands in.
@@ -218,7 +219,7 @@ async def test_an_exchange_of_the_plugin_is_refused(target, theirs, run, monkeyp
         await theirs.exchange("orders", "direct")
     for exported_from in ("orders", "mail"):
         with pytest.raises(InvalidArgument, match=r"exchange of the plugin.*'orders\.due'"):
-            await run([heading(1, exported_from), line(b"1")], "orders")
+            await run([heading(1, exported_from), line(b"1")], "orders", mq)
 
 
 @on_one_broker
