@@ -14,7 +14,7 @@ from mqdelay._contract.backend import Backend
 from mqdelay._contract.schedule import Waiting
 from mqdelay._contract.urls import Url, url_text
 from mqdelay._model.clock import Clock, system_time_ns, to_datetime
-from mqdelay._model.durations import Duration, to_ms, to_timeout
+from mqdelay._model.durations import Duration, to_timeout
 from mqdelay._model.envelope import Envelope
 from mqdelay._model.errors import (
     ConfigurationError,
@@ -100,14 +100,13 @@ class Session:
             await asyncio.shield(backend.close())  # A second call would do nothing, so this one must finish.
 
     async def publish_many(self, messages: Iterable[Outgoing[Any]]) -> list[Receipt]:
-        delays_ms: list[int] = []
-
         def seal_one(message: Outgoing[Any]) -> Envelope:
             envelope = self.seal(message)
-            delays_ms.append(0 if message.delay is None else to_ms(message.delay))
+            if message.at:  # Its turn may come much later, and must not move it.
+                envelope.delay_ms = 0
             return envelope
 
-        outcomes = await self._send_all(seal_all(messages, seal_one), delays_ms)
+        outcomes = await self._send_all(seal_all(messages, seal_one))
         receipts = [outcome for outcome in outcomes if isinstance(outcome, Receipt)]
         if len(receipts) < len(outcomes):
             raise PublishManyError(outcomes)
@@ -171,24 +170,22 @@ class Session:
         with publishing(envelope, self.hooks):
             return await self._store(envelope)
 
-    def _start_delay_and_send(self, envelope: Envelope, delay_ms: int) -> Awaitable[Waiting | None]:
+    def _start_delay_and_send(self, envelope: Envelope) -> Awaitable[Waiting | None]:
         """A delay counts from its message's turn in a batch, as in a loop. So a round one stays round."""
-        if delay_ms:
-            envelope.due_ms = self.clock.due_after(delay_ms)
+        if envelope.delay_ms:
+            envelope.due_ms = self.clock.due_after(envelope.delay_ms)
         return self.send(envelope)
 
-    def _send_in_turn(self, envelope: Envelope, delay_ms: int) -> asyncio.Future[Waiting | None]:
+    def _send_in_turn(self, envelope: Envelope) -> asyncio.Future[Waiting | None]:
         async def send() -> Waiting | None:
-            return await self._start_delay_and_send(envelope, delay_ms)
+            return await self._start_delay_and_send(envelope)
 
         # These are sent by a task, whose turn comes only after those of the tasks before it.
         if self.hooks or envelope.key is not None:
             return asyncio.ensure_future(send())
-        return asyncio.ensure_future(self._start_delay_and_send(envelope, delay_ms))
+        return asyncio.ensure_future(self._start_delay_and_send(envelope))
 
-    async def _send_all(
-        self, envelopes: list[Envelope], delays_ms: list[int]
-    ) -> list[Receipt | PublishError]:
+    async def _send_all(self, envelopes: list[Envelope]) -> list[Receipt | PublishError]:
         self.use()
         outcomes: list[Receipt | PublishError] = []
         in_flight: deque[asyncio.Future[Waiting | None]] = deque()
@@ -200,7 +197,7 @@ class Session:
                     if outage or self._closed or in_flight_bytes >= WINDOW_BYTES:
                         break
                     in_flight_bytes += len(envelopes[upcoming].body)
-                    in_flight.append(self._send_in_turn(envelopes[upcoming], delays_ms[upcoming]))
+                    in_flight.append(self._send_in_turn(envelopes[upcoming]))
                 if not in_flight:
                     outcomes.append(NotSent(envelope.id, outage or "the client was closed"))
                     continue

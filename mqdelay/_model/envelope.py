@@ -1,13 +1,13 @@
 """A message as it is stored, and the place where a group gets it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 
 @dataclass(slots=True)
 class Envelope:
-    """A message as it is stored. A backend gives back every field but `replace` as it got it."""
+    """A message as it is stored. A backend gives back every field unchanged, but `replace` and `delay_ms`."""
 
     id: str
     """Not unique: a message may be published again under its id, and both copies are delivered."""
@@ -39,6 +39,8 @@ class Envelope:
     """Whether publishing it withdraws a waiting message with the same key. It is not stored."""
     late_since_ms: int | None = None
     """When this attempt fell due, if it has since been stored again to wait for its turn under a limit."""
+    delay_ms: int = field(default=0, init=False, compare=False)
+    """The whole wait, if known, so that a round one stays round through a pause. A copy does not have it."""
 
     @property
     def attempt_due_ms(self) -> int:

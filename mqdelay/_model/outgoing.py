@@ -65,7 +65,7 @@ def seal(message: Outgoing[T], clock: Clock) -> Envelope:
     """Check every argument and fix the message's id and due time. Does no I/O."""
     topic = as_topic(message.topic)
     body = topic.encode(message.body)  # First, so that a delay does not count the time that this takes.
-    due_ms, asked_ms = _due_and_asked_times(message.delay, message.at, clock)
+    due_ms, asked_ms, delay_ms = _times(message.delay, message.at, clock)
     envelope = Envelope(
         id=os.urandom(16).hex() if message.id is None else check_label("id", message.id),
         topic=topic.name,
@@ -75,6 +75,7 @@ def seal(message: Outgoing[T], clock: Clock) -> Envelope:
         headers={} if message.headers is None else check_headers(message.headers),
         key=None if message.key is None else to_key(message.key),
     )
+    envelope.delay_ms = delay_ms
     if asked_ms < due_ms:
         envelope.first_due_ms = max(asked_ms, EPOCH_MS_RANGE[0])
     if message.expires is not None:
@@ -153,17 +154,17 @@ def receipt_for(envelope: Envelope) -> Receipt:
 
 
 def due_time(delay: Duration | None, at: datetime | None, clock: Clock) -> int:
-    return _due_and_asked_times(delay, at, clock)[0]
+    return _times(delay, at, clock)[0]
 
 
-def _due_and_asked_times(delay: Duration | None, at: datetime | None, clock: Clock) -> tuple[int, int]:
-    """They differ if `at` has passed."""
+def _times(delay: Duration | None, at: datetime | None, clock: Clock) -> tuple[int, int, int]:
+    """The due time, the time asked for, which is earlier if `at` has passed, and the wait."""
     if at is None:
-        due_ms = clock.due_after(0 if delay is None else to_ms(delay))
-        return due_ms, due_ms
+        due_ms = clock.due_after(delay_ms := 0 if delay is None else to_ms(delay))
+        return due_ms, due_ms, delay_ms
     if delay is not None:
         raise InvalidArgument("give delay= or at=, not both")
     asked_ms = to_epoch_ms(at)
-    if clock.wait_until(asked_ms) > MAX_DELAY_MS:
+    if (delay_ms := clock.wait_until(asked_ms)) > MAX_DELAY_MS:
         raise InvalidArgument(f"{at.isoformat()} is over the limit of {MAX_DELAY_MS // DAY_MS} days from now")
-    return max(asked_ms, clock.now_ms()), asked_ms
+    return max(asked_ms, clock.now_ms()), asked_ms, delay_ms

@@ -117,6 +117,7 @@ def successor_after(
     successor = replace(
         envelope.moved_to(clock.due_after(verdict.wait_ms)), interruptions=0, late_since_ms=None
     )
+    successor.delay_ms = verdict.wait_ms
     match verdict.outcome:
         case "retry":
             successor.attempt += 1

@@ -38,7 +38,6 @@ class LedgerKeys:
 
     `agree` is given the ledger's identity before first use, and raises if the broker's other clients
     use another. It also records the choice, so a look-up calls it only if `has_agreement`.
-    `publish` is also given the wait that the message had before its record was written.
     `has_topic` asks the broker, and `trouble` says why it is not answering, if that is known.
     """
 
@@ -51,7 +50,7 @@ class LedgerKeys:
         ledger: Ledger,
         settings: Settings,
         *,
-        publish: Callable[[Envelope, int], Awaitable[None]],
+        publish: Callable[[Envelope], Awaitable[None]],
         has_topic: Callable[[str], Awaitable[bool]],
         agree: Callable[[str], Awaitable[None]] | None = None,
         has_agreement: Callable[[], Awaitable[bool]] | None = None,
@@ -77,7 +76,6 @@ class LedgerKeys:
         assert key is not None
         failure: type[PublishError] = NotSent
         stored = False
-        wait_ms = self._clock.wait_until(envelope.due_ms)
         try:
             with self._timeouts.start():
                 async with self._turns.take((topic, key), alone=not envelope.replace) as turn:
@@ -87,7 +85,7 @@ class LedgerKeys:
                     version = await self._ledger.write(topic, Record("begin", key))
                     entry, failure = Entry(key, version, envelope.id, envelope.due_ms), OutcomeUnknown
                     envelope.key_version = f"{identity}/{version}"
-                    sending = asyncio.ensure_future(self._publish(envelope, wait_ms))
+                    sending = asyncio.ensure_future(self._publish(envelope))
                     try:
                         await _end_of(sending)
                         sending.result()

@@ -74,9 +74,7 @@ class RabbitBackend:
                 broker.refusal_causes.latest() or broker.outbound.trouble or self._streams.trouble
             ),
         )
-        self._schedule = keys = self._ledger_keys(
-            publish=lambda envelope, wait_ms: self.broker.send(envelope, TO_TOPICS, first_wait_ms=wait_ms)
-        )
+        self._schedule = keys = self._ledger_keys(publish=lambda envelope: broker.send(envelope, TO_TOPICS))
         self._keys = CheckOnlyKeys(keys, keys_refusal) if keys_refusal else keys
 
         guarantees = self.broker.router.strategy.guarantees
@@ -162,7 +160,7 @@ class RabbitBackend:
         return reader
 
     def bridge(self, *forwardings: Forwarding) -> Bridge:
-        def sending_by(publish: Callable[[Envelope, int], Awaitable[None]]) -> Keys:
+        def sending_by(publish: Callable[[Envelope], Awaitable[None]]) -> Keys:
             keys, refusal = self._ledger_keys(publish=publish), self.guarantees.keys_refusal
             return CheckOnlyKeys(keys, refusal) if refusal else keys
 

@@ -59,13 +59,13 @@ class Broker:
         stalls = StallWatch(self.outbound, management, self.router.topology)
         self.sweeper = Sweeper(self.outbound, self.publisher, self.router, stalls)
 
-    def send(self, envelope: Envelope, to: str, *, first_wait_ms: int | None = None) -> asyncio.Future[None]:
+    def send(self, envelope: Envelope, to: str) -> asyncio.Future[None]:
         # One that may kill its worker must wait in the broker, where a crash does not count against it.
         route = self.router.route if envelope.interruptions else self._route
         properties, route_for = wire.to_properties(envelope), partial(route, to)
-        due_ms = envelope.due_ms if envelope.error is None else 0
+        due_ms, delay_ms = (envelope.due_ms, envelope.delay_ms) if envelope.error is None else (0, 0)
         return self.publisher.publish(
-            envelope.topic, envelope.body, properties, due_ms, route_for, first_wait_ms=first_wait_ms
+            envelope.topic, envelope.body, properties, due_ms, route_for, first_wait_ms=delay_ms
         )
 
     def forwarder_for(self, forwarding: Forwarding) -> Forwarder:

@@ -50,15 +50,20 @@ class OwnExchange:
         self._makes_last_hop = not (shared.drop_unroutable or shared.bridged)
 
     def publish(self, envelope: Envelope) -> asyncio.Future[None]:
-        return self.send(envelope.topic, envelope.body, wire.to_properties(envelope), envelope.due_ms)
+        properties = wire.to_properties(envelope)
+        return self.send(envelope.topic, envelope.body, properties, envelope.due_ms, envelope.delay_ms)
 
-    def send(self, key: str, body: bytes, properties: BasicProperties, due_ms: int) -> asyncio.Future[None]:
+    def send(
+        self, key: str, body: bytes, properties: BasicProperties, due_ms: int, delay_ms: int = 0
+    ) -> asyncio.Future[None]:
         broker = self._broker
         # While any wait, all do, so that messages of one kind leave in order.
         if not self._waiting and (to := self._outlet or self._choice.known(key)):
-            return broker.publisher.publish(key, body, properties, due_ms, partial(broker.router.route, to))
+            route_for = partial(broker.router.route, to)
+            return broker.publisher.publish(key, body, properties, due_ms, route_for, first_wait_ms=delay_ms)
         ticket = broker.publisher.issue(str(properties.message_id))
-        self._waiting.append(_Message(ticket, key, body, properties, due_ms, broker.clock.wait_until(due_ms)))
+        wait_ms = delay_ms or broker.clock.wait_until(due_ms)
+        self._waiting.append(_Message(ticket, key, body, properties, due_ms, wait_ms))
         self._loop.start()
         return ticket.future
 

@@ -38,7 +38,7 @@ class RocketBackend:
             self._keys = LedgerKeys(
                 ledger,
                 settings,
-                publish=lambda envelope, _: self.publish(envelope),
+                publish=self.publish,
                 has_topic=self._has_topic,
             )
         self._topology = Topology(settings.namespace)

@@ -1,6 +1,7 @@
 """The documented wire format, and what other AMQP clients send."""
 
 import asyncio
+import itertools
 import struct
 import time
 from datetime import UTC, datetime
@@ -11,7 +12,7 @@ import aio_pika
 import pika
 import pytest
 
-from mqdelay import Outgoing, Reject, Retry
+from mqdelay import Client, Outgoing, Reject, Retry
 from mqdelay.admin import Admin
 from tests.servers.rabbitmq.support import outsider, wait_for_depth
 from tests.support import declare, eventually, wait_for_dead
@@ -56,6 +57,16 @@ async def test_a_round_delay_waits_in_one_rung_in_a_batch_too(site, mq, keyed):
     receipts = await mq.publish_many(slowly_made())
     await wait_for_depth(site, "mqdelay.wait.10m", 1501)
     assert [receipt.due_at for receipt in receipts] == sorted(receipt.due_at for receipt in receipts)
+
+
+@pytest.mark.targets("rabbitmq-4.3")
+@pytest.mark.parametrize("key", [None, 7])
+async def test_a_round_delay_waits_in_one_rung_though_the_process_pauses(site, key):
+    pauses = itertools.count(step=15_000_000)
+    async with Client(site.url, clock=lambda: time.time_ns() + next(pauses)) as mq:
+        await mq.publish("order", 0, delay="6h", key=key)
+        await mq.publish_many([Outgoing("order", 1, delay="6h", key=key)])
+    await wait_for_depth(site, "mqdelay.wait.6h", 2)
 
 
 async def test_another_client_reads_a_dead_letter(site, mq):

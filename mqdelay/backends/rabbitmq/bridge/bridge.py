@@ -195,6 +195,6 @@ class Bridge:
             self._clock_outage.begin(error)
 
 
-def _send_keyed(envelope: Envelope, _wait_ms: int) -> Awaitable[None]:
+def _send_keyed(envelope: Envelope) -> Awaitable[None]:
     assert isinstance(envelope, KeyedEnvelope)
     return envelope.send(envelope.key_version)

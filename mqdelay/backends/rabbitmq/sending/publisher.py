@@ -82,7 +82,7 @@ class Publisher:
         due_ms: int,
         route_for: Callable[[int], Route],
         ticket: Ticket | None = None,
-        first_wait_ms: int | None = None,
+        first_wait_ms: int = 0,
     ) -> asyncio.Future[None]:
         """`route_for` turns the wait that is left, when the message leaves, into a route.
 
@@ -218,7 +218,7 @@ class Publisher:
         """Shorten the wait by the time spent here, unless the new route would cost more than it saves."""
         wait_ms = self._clock.wait_until(pending.due_ms)
         held_ms = pending.wait_ms - wait_ms
-        if is_slight_hold_up(held_ms, wait_ms):
+        if not held_ms or is_slight_hold_up(held_ms, wait_ms):
             return
         route = pending.route_for(wait_ms)
         if self._connector.has(route.needs) or self._is_worth_new_rungs(pending, held_ms):
