@@ -36,7 +36,7 @@ def test_importing_it_loads_no_driver():
         "aio_pika",
         "redis",
         "psycopg",
-        "grpclib",
+        "hpack",
         "rich",
         "prometheus_client",
         "pydantic",
@@ -62,7 +62,7 @@ def test_a_relay_names_its_missing_extra():
     [
         ("redis", "redis://h", "redis"),
         ("psycopg", "postgresql://h/d", "postgres"),
-        ("grpclib", "rocketmq://h", "rocketmq"),
+        ("hpack", "rocketmq://h", "rocketmq"),
     ],
 )
 def test_a_missing_extra_is_named(driver, url, extra):

@@ -20,11 +20,10 @@ import pytest
 import redis.asyncio
 from aiormq import spec
 from aiormq.abc import ChannelFrame
-from grpclib.client import Channel as GrpcChannel
 from pamqp.header import ContentHeader
 from pika.adapters.asyncio_connection import AsyncioConnection
 
-from tests.support import ROOT, eventually
+from tests.support import ROOT
 
 on_rabbitmq = pytest.mark.targets("rabbitmq-4.3")
 
@@ -33,15 +32,7 @@ def parameters(function):
     return list(inspect.signature(function).parameters)[1:]
 
 
-@pytest.fixture
-async def listener():
-    """A port that accepts connections, and the queue of their writers."""
-    accepted = asyncio.Queue()
-    async with await asyncio.start_server(lambda _, writer: accepted.put_nowait(writer), "127.0.0.1", 0) as s:
-        yield s.sockets[0].getsockname()[1], accepted
-
-
-@pytest.mark.parametrize("driver", ["pika", "aio-pika", "redis", "grpclib"])
+@pytest.mark.parametrize("driver", ["pika", "aio-pika", "redis"])
 def test_the_driver_has_an_upper_bound(driver):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     requirements = sum(project["optional-dependencies"].values(), project["dependencies"])
@@ -131,22 +122,6 @@ async def test_a_redis_connection_shows_its_socket(site):
         assert not connection._reader.at_eof()
     finally:
         await connection.disconnect()
-
-
-async def test_a_grpclib_channel_builds_its_protocol_where_ours_overrides_that():
-    with closing(GrpcChannel("127.0.0.1", 1)) as channel:
-        protocol = channel._protocol_factory()
-        assert (protocol.config, protocol.h2_config) == (channel._config, channel._h2_config)
-
-
-async def test_a_grpclib_connection_shows_its_transport_and_whether_it_is_lost(listener):
-    port, accepted = listener
-    with closing(GrpcChannel("127.0.0.1", port)) as channel:
-        protocol = await channel.__connect__()
-        with closing(await accepted.get()):
-            assert await channel.__connect__() is protocol and not protocol.handler.connection_lost
-            protocol.connection._transport.abort()
-            await eventually(lambda: protocol.handler.connection_lost)
 
 
 _DJANGO_TEST_CASE = """

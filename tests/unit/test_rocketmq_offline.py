@@ -2,9 +2,10 @@
 
 import asyncio
 import re
+import socket
 import subprocess
 import sys
-from contextlib import closing, suppress
+from contextlib import suppress
 from itertools import product
 
 import pytest
@@ -98,20 +99,21 @@ async def test_keys_without_a_store_name_the_option():
     await mq.close()
 
 
-async def test_closing_while_it_connects_ends_the_call_and_leaves_no_socket():
-    accepted = asyncio.Queue()
-    async with await asyncio.start_server(lambda *ends: accepted.put_nowait(ends), "127.0.0.1", 0) as silent:
-        mq = Client(f"rocketmq://127.0.0.1:{silent.sockets[0].getsockname()[1]}", timeout="1h")
+@pytest.mark.parametrize("turns", range(1, 12))
+async def test_closing_while_it_connects_ends_the_call_and_leaves_no_socket(turns):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        mq = Client(f"rocketmq://127.0.0.1:{silent.getsockname()[1]}", timeout="1h")
         connecting = asyncio.create_task(mq._session.backend.declare([]))
-        await asyncio.sleep(0)
+        for _ in range(turns):
+            await asyncio.sleep(0)
         await mq._session.backend.close()
-        reader, writer = await accepted.get()
-        with closing(writer):
-            async with asyncio.timeout(20):
-                with suppress(ConnectionError):
-                    await reader.read()
-                with pytest.raises(MqdelayError, match="closed"):
-                    await connecting
+        with pytest.raises(MqdelayError, match="closed"):
+            await asyncio.wait_for(connecting, 20)
+        silent.setblocking(False)
+        with suppress(BlockingIOError, ConnectionError), silent.accept()[0] as accepted:  # If it got so far.
+            accepted.settimeout(20)
+            while accepted.recv(4096):
+                pass
 
 
 def test_other_backends_import_none_of_it():

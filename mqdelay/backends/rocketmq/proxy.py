@@ -4,23 +4,24 @@ import asyncio
 import hmac
 import re
 import ssl
+import struct
 import time
-import traceback
 import uuid
 from collections.abc import Awaitable, Callable, Mapping
 from functools import cached_property, partial
 from typing import Any, TypeVar
+from weakref import WeakSet
 
-from grpclib.const import Cardinality, Status
-from grpclib.exceptions import GRPCError
-from grpclib.protocol import H2Protocol
+from google.protobuf.message import DecodeError
 
 from mqdelay._contract.address import Address
 from mqdelay._contract.backend import Settings
 from mqdelay._model.errors import ConfigurationError, Unavailable
 from mqdelay._runtime.backoff import Backoff
 from mqdelay._runtime.deadlines import deadline
-from mqdelay.backends.rocketmq.channel import CoalescingChannel
+from mqdelay._runtime.tasks import cancel_and_wait, start_task
+from mqdelay.backends.rocketmq import grpc
+from mqdelay.backends.rocketmq.http2 import Connection
 from mqdelay.backends.rocketmq.protocol import (
     DOMAIN_NAME,
     PRODUCER,
@@ -75,17 +76,19 @@ class Proxy:
             raise ConfigurationError("?resource_namespace= is printable ASCII, with no space")
         self._address = address
         self._secret_key: str | None = None
-        self._connecting = asyncio.Lock()
+        self._asking_for_key = asyncio.Lock()
         self._host, self._port = host, port or _DEFAULT_PORT
+        self._authority = f"[{host}]:{self._port}" if ":" in host else f"{host}:{self._port}"
         self._cafile = address.take("cafile")
         self._tls = address.take_choice("tls", ["true"] if self._cafile else ["false", "true"]) == "true"
         self.timeout = settings.timeout
         self.clock = ServerClock(settings.clock)
         self._client_id = new_client_id()
-        self._connection: H2Protocol | None = None
-        self._rpcs: set[asyncio.Task[list[Any]]] = set()
+        self._connection: Connection | None = None
+        self._connections: WeakSet[Connection] = WeakSet()
+        """An earlier one may still be finishing its requests."""
+        self._opening: asyncio.Task[Connection] | None = None
         self._reading_clock = asyncio.Lock()
-        self._last_answer = 0.0
         self._closed = False
 
     def resource(self, name: str) -> dict[str, str]:
@@ -94,8 +97,7 @@ class Proxy:
 
     async def connect(self) -> None:
         """Make sure of the connection, the credentials and the server's time."""
-        if not self._is_ready:
-            await self._open_connection()
+        await self._connected()
         if self.clock.stale:
             async with self._reading_clock:
                 if self.clock.stale:
@@ -106,8 +108,8 @@ class Proxy:
         # A server that checks permissions refuses that sooner, and tells nothing.
         client_id = new_client_id()
         await self.call("Telemetry", {"settings": {"client_type": PRODUCER, "publishing": {}}}, client_id)
-        await self._run_rpc("ReceiveMessage", {"wait": {}}, client_id, self.timeout)
-        await self._run_rpc("NotifyClientTermination", {}, client_id, self.timeout)
+        await self._rpc("ReceiveMessage", {"wait": {}}, client_id, self.timeout)
+        await self._rpc("NotifyClientTermination", {}, client_id, self.timeout)
         self.clock.mark_asked()
 
     async def brokers_of(self, topic: str) -> set[str]:
@@ -133,7 +135,7 @@ class Proxy:
             return await attempt()
         except _CredentialsRefused:
             # Each request is signed, so a rotation shows on a connection that is already open.
-            async with deadline(self.timeout, "the source of the password"), self._connecting:
+            async with deadline(self.timeout, "the source of the password"), self._asking_for_key:
                 if self._secret_key == secret_key:
                     self._secret_key = await self._address.current_password()
             if self._secret_key == secret_key:
@@ -143,7 +145,7 @@ class Proxy:
     async def _call(
         self, method: str, request: Mapping[str, Any], client_id: str, timeout: float
     ) -> list[Any]:
-        replies = await self._run_rpc(method, request, client_id, timeout)
+        replies = await self._rpc(method, request, client_id, timeout)
         statuses = [reply.status for reply in replies if reply.HasField("status")]
         if not statuses:
             raise Unavailable(f"{self._address} gave no answer to {method}")
@@ -171,113 +173,72 @@ class Proxy:
 
     async def close(self) -> None:
         self._closed = True
-        for rpc in self._rpcs:
-            rpc.cancel()
-        await asyncio.gather(*self._rpcs, return_exceptions=True)
-        self._drop_connection()
+        for connection in list(self._connections):
+            connection.abort("the client was closed")
+        await cancel_and_wait(self._opening)
         await asyncio.sleep(0)  # A transport closes its socket on the loop's next turn.
 
     @cached_property
-    def _channel(self) -> CoalescingChannel:
-        context = None
-        if self._tls:
-            try:
-                context = ssl.create_default_context(cafile=self._cafile)
-            except OSError as error:
-                raise ConfigurationError(f"?cafile= cannot be read: {error}") from None
-            context.set_alpn_protocols(["h2"])
-        return CoalescingChannel(self._host, self._port, ssl=context)
-
-    @property
-    def _is_connected(self) -> bool:
-        return self._connection is not None and not self._connection.handler.connection_lost  # type: ignore[attr-defined]
-
-    @property
-    def _is_ready(self) -> bool:
-        return self._is_connected and not (self._closed or self._connecting.locked())
-
-    async def _open_connection(self) -> None:
-        if self._closed:
-            raise Unavailable("the client was closed")
+    def _tls_context(self) -> ssl.SSLContext | None:
+        if not self._tls:
+            return None
         try:
-            async with self._connecting:
-                if not self._is_connected:
-                    self._secret_key = await self._address.current_password()
-                self._connection = await self._channel.__connect__()
+            context = ssl.create_default_context(cafile=self._cafile)
+        except OSError as error:
+            raise ConfigurationError(f"?cafile= cannot be read: {error}") from None
+        context.set_alpn_protocols(["h2"])
+        return context
+
+    async def _connected(self) -> Connection:
+        while not (self._connection and self._connection.is_usable):
+            if self._closed:
+                raise Unavailable("the client was closed")
+            if not self._opening or self._opening.done():
+                self._opening = start_task(self._open_connection(), "mqdelay connect")
+                self._opening.add_done_callback(lambda done: done.cancelled() or done.exception())
+            await asyncio.wait([opening := self._opening])
+            if not opening.cancelled() and not opening.result().is_usable:
+                raise Unavailable(f"lost the connection to {self._address}: {opening.result().ended_by}")
+        return self._connection
+
+    async def _open_connection(self) -> Connection:
+        loop = asyncio.get_running_loop()
+        try:
+            async with deadline(self.timeout, self._address):
+                self._secret_key = await self._address.current_password()
+                _, connection = await loop.create_connection(
+                    Connection, self._host, self._port, ssl=self._tls_context
+                )
         except ssl.SSLCertVerificationError as error:
             raise ConfigurationError(
                 f"{self._address} is not trusted ({error.verify_message}): check the host's name and ?cafile="
             ) from None
         except (OSError, UnicodeError) as error:
             raise Unavailable(f"cannot reach {self._address}: {error}") from None
-        if self._closed:  # While it was connecting, so there was nothing to drop.
-            self._drop_connection()
-            raise Unavailable("the client was closed")
-
-    def _drop_connection(self) -> None:
-        if self._connection:
-            # grpclib would wait to flush the socket, which a silent server never lets it do.
-            if transport := getattr(self._connection.connection, "_transport", None):
-                transport.abort()
-            self._channel.close()
-            self._connection = None
-
-    async def _run_rpc(
-        self, method: str, request: Mapping[str, Any], client_id: str, timeout: float
-    ) -> list[Any]:
-        # grpclib reports trouble by cancelling the current task, which must not be the caller's.
-        rpc = asyncio.create_task(self._rpc(method, request, client_id, timeout), name=f"mqdelay {method}")
-        self._rpcs.add(rpc)
-        rpc.add_done_callback(self._forget)
-        await asyncio.wait([rpc])
-        if rpc.cancelled():
-            raise Unavailable("the client was closed")
-        return rpc.result()
-
-    def _forget(self, rpc: asyncio.Task[list[Any]]) -> None:
-        self._rpcs.discard(rpc)
-        # Its caller may have gone. grpclib's errors are in cycles, which would keep copies of the request.
-        error = None if rpc.cancelled() else rpc.exception()
-        while error:
-            traceback.clear_frames(error.__traceback__)
-            error = error.__context__
+        self._connection = connection
+        self._connections.add(connection)
+        return connection
 
     async def _rpc(
         self, method: str, request: Mapping[str, Any], client_id: str, timeout: float
     ) -> list[Any]:
         request_type, reply_type = types_of(method)
-        started = time.monotonic()
+        body = grpc.request_body(request_type(**request).SerializeToString())
+        connection = await self._connected()
+        headers = grpc.request_headers(self._authority, self._tls, f"/{SERVICE}/{method}", timeout)
+        headers += tuple(self._metadata(client_id).items())
         try:
-            if not self._is_ready:
-                async with asyncio.timeout(timeout):
-                    await self._open_connection()
-            async with self._channel.request(
-                f"/{SERVICE}/{method}",
-                Cardinality.STREAM_STREAM,  # On the wire, this fits every method.
-                request_type,
-                reply_type,
-                timeout=started + timeout - time.monotonic(),
-                metadata=self._metadata(client_id),
-            ) as stream:
-                await stream.send_message(request_type(**request), end=method != "Telemetry")
-                replies = []
-                async for reply in stream:
-                    replies.append(reply)
-                    if method == "Telemetry" and len(replies) == 1:
-                        await stream.end()  # Any sooner, and it would go unanswered.
-        except (Unavailable, ConfigurationError):
-            raise
+            # Telemetry would go unanswered if it ended at once.
+            response = await connection.request(headers, body, timeout, stays_open=method == "Telemetry")
+            replies = [reply_type.FromString(message) for message in grpc.messages_in(response)]
         except TimeoutError:
-            if self._last_answer < started:
-                self._drop_connection()
             raise Unavailable(f"{self._address} did not answer within {timeout:g}s") from None
-        except GRPCError as error:
-            if error.status in (Status.UNAUTHENTICATED, Status.PERMISSION_DENIED):
+        except ConnectionError as error:
+            raise Unavailable(f"lost the connection to {self._address}: {error}") from None
+        except (grpc.CallFailed, struct.error, DecodeError) as error:
+            if isinstance(error, grpc.CallFailed) and error.is_refusal:
                 raise self._refusal(error.message) from None
-            raise Unavailable(f"{self._address} answered {error.status.name}, {error.message!r}") from None
-        except Exception as error:  # grpclib and h2 have no common root for a connection that broke.
-            raise Unavailable(f"lost the connection to {self._address} ({error!r})") from error
-        self._last_answer = time.monotonic()
+            raise Unavailable(f"{self._address} answered with an error: {error}") from None
         if method == "ReceiveMessage" and replies and replies[-1].HasField("now"):
             self.clock.observe(from_time(replies[-1].now))
         return replies

@@ -1,12 +1,13 @@
 """An envelope as a RocketMQ message: its body, and the rest as JSON in the property `mqdelay`."""
 
+import os
 import re
-import uuid
 import zlib
 from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import to_json
 
 from mqdelay._model.clock import EPOCH_MS_RANGE
 from mqdelay._model.envelope import Envelope
@@ -39,25 +40,15 @@ class _Metadata(BaseModel):
     group: str | None = None
 
 
+_DEFAULTS = [(name, field.default) for name, field in _Metadata.model_fields.items() if name != "group"]
+
+
 def encode(
     envelope: Envelope, group: str | None, topic: dict[str, str], now_ms: int, wait_ms: int
 ) -> dict[str, Any]:
     """A message for one group, or for all. `now_ms` is by the server's clock."""
-    metadata = _Metadata.model_construct(
-        id=envelope.id,
-        due_ms=envelope.due_ms,
-        content_type=envelope.content_type,
-        headers=envelope.headers,
-        key=envelope.key,
-        key_version=envelope.key_version,
-        attempt=envelope.attempt,
-        error=envelope.error,
-        interruptions=envelope.interruptions,
-        first_due_ms=envelope.first_due_ms,
-        expires_ms=envelope.expires_ms,
-        late_since_ms=envelope.late_since_ms,
-        group=group,
-    ).model_dump_json(exclude_defaults=True)
+    fields = {name: value for name, default in _DEFAULTS if (value := getattr(envelope, name)) != default}
+    metadata = to_json(fields if group is None else fields | {"group": group}).decode()
     metadata = _CONTROLS_THAT_JSON_ALLOWS.sub(lambda found: f"\\u{ord(found[0]):04x}", metadata)
     body = envelope.body
     # RocketMQ refuses an empty body, and headers that escaping has made too long for a property.
@@ -68,7 +59,7 @@ def encode(
         "properties": [{"name": _PROPERTY, "value": metadata}],
         "body": body,
         "system": {
-            "message_id": uuid.uuid4().hex.upper(),
+            "message_id": os.urandom(16).hex().upper(),
             "keys": [envelope.id] if _SEARCHABLE.fullmatch(envelope.id) else [],
             "type": DELAY_MESSAGE,
             "born": to_time(now_ms),

@@ -11,13 +11,13 @@ import zlib
 from urllib.parse import urlsplit
 
 import pytest
-from grpclib.client import Stream
 
 from mqdelay import ConfigurationError, Outgoing, Reject, Topic, Unsupported
 from mqdelay._contract.setup import Plan
 from mqdelay._model.envelope import Inbox
 from mqdelay.admin import Admin
-from mqdelay.backends.rocketmq.protocol import COMPRESSED
+from mqdelay.backends.rocketmq.http2 import Connection
+from mqdelay.backends.rocketmq.protocol import COMPRESSED, types_of
 from tests.support import ROOT, Recorder, dead_letters, eventually, wait_for_dead
 from tests.targets import with_options
 
@@ -136,13 +136,14 @@ async def test_a_body_that_cannot_be_expanded_is_a_dead_letter_even_on_a_topic_o
 
 async def test_a_resource_namespace_is_on_every_topic_and_group(site, monkeypatch):
     # Apache's server ignores the field, so only the requests can show that it is there.
-    sent, send = [], Stream.send_message
+    sent, send = [], Connection.request
 
-    async def watch(stream, request, **options):
-        sent.append((stream._metadata["x-mq-namespace"], str(request)))
-        await send(stream, request, **options)
+    def watch(connection, headers, body, *more, **options):
+        request_type, _ = types_of(dict(headers)[":path"].rpartition("/")[2])
+        sent.append((dict(headers)["x-mq-namespace"], str(request_type.FromString(body[5:]))))
+        return send(connection, headers, body, *more, **options)
 
-    monkeypatch.setattr(Stream, "send_message", watch)
+    monkeypatch.setattr(Connection, "request", watch)
     url = with_options(site.url, resource_namespace="rmq-1")
     mq = await site.client(url)
     await site.record(url=url, act=reject)

@@ -35,7 +35,7 @@ _LIST_AFTER_FAILURE_SECONDS = 300.0  # The broker logs each login that it refuse
 
 
 class KeyAccess(NamedTuple):
-    sending_by: Callable[[Callable[[Envelope, int], Awaitable[None]]], Keys]
+    sending_by: Callable[[Callable[[Envelope], Awaitable[None]]], Keys]
     """The backend's keys, with another way to store a message."""
     follow: Callable[[str], None]
     """Keep up with a topic's key records, as a worker does."""
