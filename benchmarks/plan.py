@@ -7,9 +7,11 @@ from benchmarks.rig.runner import Workload
 from benchmarks.roster import BULLMQ, CELERY, PGQUEUER, PIKA_LOOP, PLUGIN, ROCKETMQ_CLIENT, Contender, ours
 from benchmarks.workloads import outbox
 from benchmarks.workloads.delivery import backlog, burst, steady
+from benchmarks.workloads.first_publish import first_publish
 from benchmarks.workloads.key_history import key_history
 from benchmarks.workloads.limits import limits
-from benchmarks.workloads.operations import bridge, dead_letters, plugin_import
+from benchmarks.workloads.open_transaction import beside_open_transaction
+from benchmarks.workloads.operations import bridge, dead_letters, empty_topics, plugin_import
 from benchmarks.workloads.prefix import cancel_by_prefix
 from benchmarks.workloads.publishing import round_delay, spread
 
@@ -44,6 +46,7 @@ def tenfold(workload: Workload, count: int, *contenders: Contender, case: str = 
 RABBITMQ, RABBITMQ_4_0, REDIS, POSTGRES = map(ours, ("rabbitmq", "rabbitmq-4.0", "redis", "postgres"))
 SERVERS = [RABBITMQ, REDIS, POSTGRES]
 BRIDGE = ours("rabbitmq", module="mqdelay_bridge")
+ADMINS = [ours(one.server, module="mqdelay_admin") for one in SERVERS]
 OUTBOXES = [ours(server, module="mqdelay_outbox") for server in ("postgres", "mariadb", "sqlite")]
 
 CPU = {"publisher_us": "Publisher, µs", "worker_us": "Worker, µs", "server_us": "Server, µs"}
@@ -92,6 +95,7 @@ MANUAL = {
 
 TABLES = MANUAL | {
     "ahead": Table(BURST, each(burst, RABBITMQ_4_0, ours("rabbitmq-4.0", "ahead=1s"), PLUGIN), runs=5),
+    "lines": Table(BURST, each(partial(burst, writes_lines=True), POSTGRES, PGQUEUER), runs=5),
     "other-bursts": Table(
         BURST,
         [
@@ -116,6 +120,7 @@ TABLES = MANUAL | {
                 partial(round_delay, count=1000, in_flight=1, keyed=True),
                 "One at a time, with keys",
             ),
+            Row(RABBITMQ, partial(round_delay, in_flight=16), "16 in flight"),
             Row(ours("rabbitmq", module="mqdelay_threads"), round_delay, "BlockingClient, 16 threads"),
             Row(RABBITMQ, spread, "at= within 30 days"),
         ],
@@ -134,8 +139,32 @@ TABLES = MANUAL | {
         tenfold(cancel_by_prefix, 10_000, *SERVERS, ours("sqlite"), ours("memory"), case="keys"),
     ),
     "dead-letters": Table(
-        {"list_per_s": "Listed/s", "replay_per_s": "Replayed/s", "drop_per_s": "Dropped/s"},
-        tenfold(dead_letters, 5000, *(ours(one.server, module="mqdelay_admin") for one in SERVERS)),
+        {
+            "first_few_ms": "List 20, ms",
+            "list_per_s": "Listed/s",
+            "few_again_ms": "List 20 again, ms",
+            "replay_per_s": "Replayed/s",
+            "drop_per_s": "Dropped/s",
+        },
+        tenfold(dead_letters, 5000, *ADMINS),
+    ),
+    "empty-topics": Table({"list_ms": "List, ms"}, tenfold(empty_topics, 25, *ADMINS, case="topics")),
+    "first-publish": Table(
+        {"publish_ms": "First publish, ms", "process_ms": "Whole process, ms"},
+        [Row(RABBITMQ, partial(first_publish, library=name), name) for name in ("mqdelay", "pika")],
+        runs=5,
+    ),
+    "open-transaction": Table(
+        MOVING,
+        [
+            *tenfold(partial(beside_open_transaction, burst), 35_000, POSTGRES, case="due at once"),
+            *tenfold(
+                partial(beside_open_transaction, outbox.relay, kind="plain"),
+                20_000,
+                OUTBOXES[0],
+                case="relayed",
+            ),
+        ],
     ),
     "bridge": Table(
         MOVING,

@@ -14,10 +14,13 @@ URL = os.environ["BENCH_URL"]
 PREFETCH = 100
 
 journal = Journal(os.environ["BENCH_JOURNAL"])
+_lines = os.environ.get("BENCH_LINES") and os.open("lines", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
 
 def record(payload: dict) -> None:
     journal.record(payload["n"])
+    if _lines:
+        os.write(_lines, f"{payload['n']} {time.time()}\n".encode())
 
 
 def as_datetime(due_ms: int) -> datetime:

@@ -35,8 +35,18 @@ class Operator(Sender):
         [group] = (await self._admin.stats(GROUP, TOPIC)).groups
         return group.ready, group.dead
 
-    async def list(self):
-        return len(await self._admin.dead_letters(GROUP, TOPIC, limit=None))
+    async def subscribe(self, count):
+        self._worker = Worker(GROUP)
+        for n in range(count):
+            self._worker.on(f"{TOPIC}.{n}")(print)
+        async with self._worker.running(self._client):
+            pass
+
+    async def list_all_topics(self):
+        assert await self._admin.dead_letters(self._worker) == []
+
+    async def list(self, limit=None):
+        return len(await self._admin.dead_letters(GROUP, TOPIC, limit=limit))
 
     async def replay(self):
         return (await self._admin.replay(GROUP, TOPIC)).done

@@ -38,6 +38,8 @@ class Stage:
     early: int = 0
     duplicates: int = 0
     shortest_lead_seconds: int = 3
+    writes_lines: bool = False
+    """Whether handlers also append a line to a file."""
 
     def __post_init__(self):
         self.journal = Journal(self.folder / "journal")
@@ -150,6 +152,7 @@ class Stage:
             "BENCH_URL": self.url,
             "MQDELAY_URL": self.url,
             "BENCH_JOURNAL": str(self.folder / "journal"),
+            "BENCH_LINES": "yes" if self.writes_lines else "",
             "PYTHONPATH": str(self.folder.parent),
             "HOME": str(self.folder),
         }

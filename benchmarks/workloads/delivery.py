@@ -12,7 +12,8 @@ def percentile(ordered: list[float], share: float) -> float:
     return ordered[math.ceil(len(ordered) * share) - 1]
 
 
-def burst(stage: Stage, count: int = 10_000, keyed: bool = False) -> dict:
+def burst(stage: Stage, count: int = 10_000, keyed: bool = False, writes_lines: bool = False) -> dict:
+    stage.writes_lines = writes_lines
     stage.start()
     seconds_each = stage.warm_up(keyed)
     numbers = stage.numbers(stage.scaled(count))
@@ -25,7 +26,7 @@ def burst(stage: Stage, count: int = 10_000, keyed: bool = False) -> dict:
         raise Overran(stage.needed_seconds)
     lateness = stage.wait_for(numbers)
     figures = {"publish_per_s": count / seconds, "drain_s": lateness[-1] / 1000, "lead_s": lead}
-    return figures | _cpu_figures(stage, before, cpu, count)
+    return figures | {"per_s": count / figures["drain_s"]} | _cpu_figures(stage, before, cpu, count)
 
 
 def steady(stage: Stage, count: int = 1000, rate: int = 200) -> dict:

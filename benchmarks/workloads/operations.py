@@ -10,13 +10,14 @@ from benchmarks.rig.processes import RunFailed
 from benchmarks.rig.stage import Stage
 from benchmarks.workloads.delivery import HOUR_MS
 
+FEW = 20
 BRIDGE = "--from bench --to amq.fanout"
 # As AMQP encodes them: a content type of application/json, and nothing else.
 PROPERTIES = b64encode(b"\x80\x00\x10application/json").decode()
 
 
 def dead_letters(stage: Stage, count: int) -> dict:
-    """List them all, replay them, let them fail again, and drop them."""
+    """List a few, then all, then a few again. Replay them, let them fail again, and drop them."""
     stage.start(workers=0)
     count, figures = stage.scaled(count), {}
     stage.publish(stage.numbers(count), "after", delay_ms=0)
@@ -24,12 +25,23 @@ def dead_letters(stage: Stage, count: int) -> dict:
         if action != "replay":
             stage.own("fail", count=count)
             _expect("ready and dead messages", lambda: stage.own("counts")[0], [0, count])
+        if action == "list":
+            figures["first_few_ms"] = stage.own("list", limit=FEW)[1] * 1000
+        if action == "replay":
+            figures["few_again_ms"] = stage.own("list", limit=FEW)[1] * 1000
         done, seconds, _ = stage.own(action)
         if done != count:
             raise RunFailed(f"the {action} met {done} letters, not {count}")
         figures[f"{action}_per_s"] = count / seconds
     _expect("ready and dead messages", lambda: stage.own("counts")[0], [0, 0])
     return figures
+
+
+def empty_topics(stage: Stage, count: int) -> dict:
+    """List the dead letters of a group that has none."""
+    stage.producer = stage.new_producer()
+    stage.own("subscribe", count=stage.scaled(count))
+    return {"list_ms": stage.own("list_all_topics")[1] * 1000}
 
 
 def bridge(stage: Stage, count: int, keyed: bool = False) -> dict:
