@@ -175,11 +175,12 @@ class Flow:
     async def _start_sending(self, room: int, among: Sequence[int] = ()) -> int:
         timeout = self._session.timeout
         send_by = asyncio.get_running_loop().time() + timeout * _SEND_WITHIN
-        claims = await self._source.claim(room, int(timeout * _LEASE * 1000), among)
+        lease_ms = int(timeout * _LEASE * 1000)
+        claims = await self._source.claim(room, lease_ms, among)
         if claims:
             self._has_claimed = True
             self._wrong_namespace.end()
-        weeded = await weed(self._source, claims)
+        weeded = await weed(self._source, claims, room - len(claims), lease_ms)
         self._successors |= weeded.successors
         self._ended += weeded.unsent
         for claim, failure in weeded.unsent:

@@ -151,6 +151,12 @@ class Source(ABC):
                 WHERE ordinal IN ({listed(among)}) AND coalesce({self._is_claimable}, FALSE)"""
         return sorted(map(_to_claim, await self._take(claimable, count, lease_ms)))
 
+    async def claim_out_of_turn(self, ordinals: Sequence[int], lease_ms: int) -> list[Claim]:
+        """For rows that need not wait for the earlier ones of their key. A batch may not hold them all."""
+        free = f"""FROM {self.table.name} AS this WHERE ordinal IN ({listed(ordinals)})
+            AND coalesce(next_try_ms <= @now AND {self._superseder} IS NULL, FALSE)"""
+        return sorted(map(_to_claim, await self._take(free, len(ordinals), lease_ms)))
+
     async def later_rows(self, claims: Iterable[Claim]) -> dict[int, tuple[int | None, bool]]:
         """For each claim, a later row that replaces or cancels it, and whether any other follows it.
 

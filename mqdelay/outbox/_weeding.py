@@ -20,7 +20,8 @@ class Weeded:
     """For a claim, the row that waits right behind it. Both are named by their ordinals."""
 
 
-async def weed(source: Source, claims: Sequence[Claim]) -> Weeded:
+async def weed(source: Source, claims: Sequence[Claim], room: int, lease_ms: int) -> Weeded:
+    """It may claim up to `room` more rows, which can be sent beside these."""
     weeded = Weeded()
     keyed = [
         claim
@@ -47,13 +48,17 @@ async def weed(source: Source, claims: Sequence[Claim]) -> Weeded:
             # A cancel is always sent, since the publish after it may be held up.
             weeded.unsent.append((claim, None))
         elif has_followers and not superseder:
-            followed.append(_First(claim, claim.ordinal))
+            followed.append(_First(claim, claim.ordinal, room // len(claims)))
         else:
             weeded.to_send.append(claim)
 
     await _absorb_followers(source, followed)
     weeded.to_send += [first.claim for first in followed]
     weeded.successors = {first.claim.ordinal: first.successor for first in followed if first.successor}
+    if last_of := {ordinal: first.successor for first in followed for ordinal in first.companions}:
+        companions = await source.claim_out_of_turn(list(last_of), lease_ms)
+        weeded.to_send += companions
+        weeded.successors |= {one.ordinal: last for one in companions if (last := last_of[one.ordinal])}
     return weeded
 
 
@@ -63,9 +68,16 @@ class _First:
 
     claim: Claim
     read_up_to: int
+    room: int
     successor: int | None = None
     """The first row that stays."""
     is_done: bool = False
+    companions: list[int] = field(default_factory=list)
+    """Later `replace=False` rows that each fell due before the next was written, as this one did.
+
+    None of them waits, so none can turn another down, and they can be sent in any order.
+    """
+    _latest: Claim | None = None
 
     def take_in(self, followers: Sequence[Claim]) -> list[int]:
         """Returns the rows that need not be sent. Those were written before this one's due time.
@@ -78,9 +90,22 @@ class _First:
             first, row, self.read_up_to = self.claim.row, follower.row, follower.ordinal
             if follower.fault:
                 continue
+            if self._latest and row.operation == "keep" and row.written_ms < (self._latest.row.due_ms or 0):
+                absorbed.append(follower.ordinal)
+                continue
+            if self._latest:
+                self.is_done = row.operation != "keep" or len(self.companions) >= self.room
+                if self.is_done:
+                    break
+                self.companions.append(self._latest.ordinal)
+                self.successor, self._latest = follower.ordinal, follower
+                continue
             # Only the backend knows whether a message waits behind a reschedule, for a `keep` to yield to.
             is_known = first.is_message or first.operation == row.operation
             if not is_known or row.written_ms >= (first.due_ms or 0):
+                if not self.successor and first.operation == row.operation == "keep":
+                    self.successor, self._latest = follower.ordinal, follower
+                    continue
                 self.successor, self.is_done = self.successor or follower.ordinal, True
                 break
             surplus: int | None = follower.ordinal

@@ -26,6 +26,8 @@ class Database(ABC):
     skip_locked: ClassVar[str]
     join_texts: ClassVar[str]
     table_options: ClassVar[str] = ""
+    ms_since_now: ClassVar[str] = "0"
+    """How long the transaction has taken, where deleted rows can slow it."""
     # What makes a comparison, an ORDER BY and an index go by a text's bytes, whatever the collation.
     by_bytes: ClassVar[str] = "{}"
     byte_order: ClassVar[str] = ""

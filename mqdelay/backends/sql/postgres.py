@@ -54,6 +54,7 @@ class Postgres(Database):
     bytes_type = "BYTEA"
     skip_locked = "FOR UPDATE SKIP LOCKED"
     join_texts = "string_agg"
+    ms_since_now = "date_part('epoch', clock_timestamp() - now()) * 1000"
     by_bytes, byte_order, byte_index = "~{}~", "USING ~<~", "text_pattern_ops"
     # By default, the more messages wait, the more handled ones pile up before a vacuum.
     table_options = "WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 20000)"

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import socket
-from collections.abc import Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import suppress
 
 import psycopg
@@ -25,6 +25,10 @@ _WRONG_SETUP = re.compile(
 )
 # A queue's statistics are always out of date, and would lead the planner away from the indexes.
 _PLANNER_OFF = ("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit")
+_LARGE_BYTES = 8192
+# The default method takes longer than all the rest of a write. Not every server has this one.
+_COMPRESS_QUICKLY = """SELECT set_config(name, 'lz4', true) FROM pg_settings
+    WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals)"""
 
 
 class Connection:
@@ -52,10 +56,15 @@ class Connection:
 
     async def run(self, statements: Sequence[Statement], mode: Mode) -> list[Rows]:
         preamble = [*self._preamble, *(["SET LOCAL synchronous_commit = off"] if mode == "write" else [])]
+        if is_large := any(map(_has_large_value, statements)):
+            preamble.append(_COMPRESS_QUICKLY)
         cursor = psycopg.AsyncClientCursor(self._driver)
         try:
+            if is_large and mode == "append":
+                await self._wait_for(self._send_in_binary([*map(Statement, preamble), *statements]))
+                return []
             bound = [cursor.mogrify(_in_dialect(text), values) for text, values in statements]
-            await self._execute(cursor, ";".join([*preamble, *bound]))
+            await self._wait_for(cursor.execute(";".join([*preamble, *bound]).encode()))
             for _ in preamble:
                 cursor.nextset()
             results = []
@@ -73,7 +82,7 @@ class Connection:
 
         async def subscribe() -> None:
             async with deadline(self._timeout, self._address):
-                await self._execute(self._driver.cursor(), f'LISTEN "{channel}"')
+                await self._wait_for(self._driver.execute(f'LISTEN "{channel}"'.encode()))
 
         try:
             await subscribe()
@@ -101,9 +110,15 @@ class Connection:
         await self._driver.close()
         self._socket.close()
 
-    async def _execute(self, cursor: psycopg.AsyncCursor, query: str) -> None:
+    async def _send_in_binary(self, statements: Sequence[Statement]) -> None:
+        """In a statement's text, bytes take twice the room and several times as long."""
+        async with self._driver.pipeline():
+            for text, values in [Statement("BEGIN"), *statements, Statement("COMMIT")]:
+                await self._driver.execute(_in_dialect(text).encode(), values)
+
+    async def _wait_for(self, request: Awaitable[object]) -> None:
         # When it is cancelled, the driver goes on waiting for the server. Hanging up ends that at once.
-        running = asyncio.ensure_future(cursor.execute(query.encode()))
+        running = asyncio.ensure_future(request)
         try:
             await asyncio.shield(running)
         except asyncio.CancelledError:
@@ -132,6 +147,11 @@ async def connect(conninfo: str, address: Address, timeout: float) -> Connection
         kind = ConfigurationError if wrong else Unavailable
         raise kind(f"cannot connect to {address}: {_first_line(error)}") from None
     return Connection(driver, address, timeout)
+
+
+def _has_large_value(statement: Statement) -> bool:
+    values = statement.values.values() if isinstance(statement.values, Mapping) else statement.values
+    return any(len(value) > _LARGE_BYTES for value in values if type(value) is bytes)
 
 
 def _in_dialect(text: str) -> str:

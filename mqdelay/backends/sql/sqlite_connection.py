@@ -56,7 +56,7 @@ class Connection:
 
         def transact(file: sqlite3.Connection) -> list[Rows]:
             if mode != "read":
-                file.execute(f"PRAGMA synchronous = {'FULL' if mode == 'durable' else 'NORMAL'}")
+                file.execute(f"PRAGMA synchronous = {'NORMAL' if mode == 'write' else 'FULL'}")
             with file:
                 file.execute("BEGIN" if mode == "read" else "BEGIN IMMEDIATE")
                 return [

@@ -11,8 +11,11 @@ from mqdelay._runtime import pool
 from mqdelay.backends.leases.store import Declined
 
 Rows = list[tuple[Any, ...]]
-Mode = Literal["read", "write", "durable"]
-"""A crash of the machine may undo the last plain writes, but not a durable one."""
+Mode = Literal["read", "write", "durable", "append"]
+"""A crash of the machine may undo the last plain writes, but not a durable one.
+
+An `append` is a durable one that takes no lock and returns no rows, so it may travel in pieces.
+"""
 
 
 class Statement(NamedTuple):

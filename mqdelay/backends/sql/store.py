@@ -4,6 +4,7 @@ A message with an empty `group_name` has not been copied to its topic's inboxes 
 shared mode. What has to see all of its copies at once, as a cancel does, locks it alone.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import chain
 
@@ -27,11 +28,14 @@ from mqdelay.backends.leases.store import (
 )
 from mqdelay.backends.sql.counts import count_messages
 from mqdelay.backends.sql.database import Database, Statement
+from mqdelay.backends.sql.floors import Floors, Position, Range
 
 _UNCOPIED = "topic = :topic AND group_name = '' AND dead = 0"
 # It names no topic, so that only the index of keys can serve it.
 _WAITS_UNDER_KEY = "topic_key = :topic_key AND group_name = '' AND wake_ms > @now"
 _INBOX = "topic = :topic AND group_name = :group"
+_UNCOPIED_FROM_FLOOR = f"{_UNCOPIED} AND (wake_ms, id) >= (:uncopied_ms, :uncopied_id)"
+_LIVE_FROM_FLOOR = f"{_INBOX} AND dead = 0 AND (wake_ms, id) >= (:own_ms, :own_id)"
 
 
 class SqlStore:
@@ -41,6 +45,7 @@ class SqlStore:
         self._db = database
         self._messages = database.messages
         self._inboxes = database.inboxes
+        self._floors: defaultdict[Inbox, Floors] = defaultdict(Floors)
         self._declared = f"EXISTS (SELECT 1 FROM {self._inboxes} WHERE {_INBOX})"
         # SQLite keeps text as text in any column, and an editor may have saved a record so.
         self._record = f"CAST(record AS {database.bytes_type})"
@@ -98,7 +103,7 @@ class SqlStore:
                 FROM (VALUES {_repeat("(?, ?, ?, ?)", messages)}) AS added"""
             statements += [Statement(insert, list(chain(*messages))), *self._db.announce(soonest(messages))]
         if not offers:
-            await self._db.run(statements, "durable")
+            await self._db.run(statements, "durable" if withdrawals else "append")
             return []
         waits = f"FROM {self._messages} WHERE {_WAITS_UNDER_KEY}"
         steps = [
@@ -178,8 +183,9 @@ class SqlStore:
             statements.append(
                 Statement(f"SELECT group_name FROM {self._inboxes} WHERE topic = ?", [request.inbox.topic])
             )
+        floors = self._floors[request.inbox]
         if request.claims:
-            statements += self._claim(request)
+            statements += self._claim(request, looked := floors.next_range())
         # Losing a claim or an ack to a crash only repeats a delivery.
         results = await self._db.run(statements, "durable" if request.successors else "write")
 
@@ -189,12 +195,16 @@ class SqlStore:
         if request.claims or request.renewals:
             reply.groups = frozenset(group for (group,) in results[renewal + 1])
         if request.claims:
-            claimed, [waits] = results[-2:]
+            claimed, earliest, [(now_ms, took_ms)] = results[-3:]
             reply.claimed = [
                 Copy(Lease(id, token), handouts - 1, record)
                 for id, token, handouts, record in sorted(claimed)
             ]
-            reply.wait_ms = min((wait for wait in waits if wait is not None), default=None)
+            left = {group: Position(*position) for group, *position in earliest}
+            floors.note_time(looked, took_ms)
+            reply.wait_ms = floors.note_left(
+                looked, now_ms, left.get(""), left.get(request.inbox.group), len(reply.groups or ()) > 1
+            )
         return reply
 
     async def undo_claim(self, request: Request) -> None:
@@ -316,29 +326,33 @@ class SqlStore:
             [lease_ms],
         )
 
-    def _claim(self, request: Request) -> list[Statement]:
-        live = f"{_INBOX} AND dead = 0"
+    def _claim(self, request: Request, within: Range) -> list[Statement]:
+        live, uncopied = _LIVE_FROM_FLOOR, _UNCOPIED_FROM_FLOOR
         shared = f"EXISTS (SELECT 1 FROM {self._inboxes} WHERE topic = :topic AND group_name <> :group)"
         # A topic's only group needs no copy, and takes the message itself.
-        due = self._batch(self._due(live), self._due(_UNCOPIED, f"{self._declared} AND NOT {shared}"))
+        due = self._batch(self._due(live), self._due(uncopied, f"{self._declared} AND NOT {shared}"))
         steps = [
-            *self._fan_out(f"{self._declared} AND {shared}"),
+            *self._fan_out(f"{self._declared} AND {shared}", uncopied),
             f"""UPDATE {self._messages}
                 SET group_name = :group, wake_ms = @now + :lease_ms, lease = :token + id,
                     handouts = handouts + 1
                 WHERE id {due}
                 RETURNING id, lease, handouts, {self._record}""",
             # In one statement, so that what another worker is copying shows in one place or the other.
-            f"SELECT {self._earliest(_UNCOPIED)} - @now, {self._earliest(live)} - @now",
+            f"{self._earliest(uncopied)} UNION ALL {self._earliest(live)}",
+            f"SELECT @now, {self._db.ms_since_now}",
         ]
-        return [Statement(step, _claim_values(request)) for step in steps]
+        values = _claim_values(request) | within._asdict()
+        return [Statement(step, values) for step in steps]
 
     def _earliest(self, condition: str) -> str:
         # Not min(): PostgreSQL reads every row for that if its statistics say that there are few.
-        return f"(SELECT wake_ms FROM {self._messages} WHERE {condition} ORDER BY wake_ms LIMIT 1)"
+        return f"""SELECT * FROM (
+            SELECT group_name, wake_ms, id FROM {self._messages}
+            WHERE {condition} AND wake_ms <= @now + :ahead_ms ORDER BY wake_ms, id LIMIT 1) AS earliest"""
 
-    def _fan_out(self, provided: str) -> list[str]:
-        due = self._batch(self._due(_UNCOPIED, provided))
+    def _fan_out(self, provided: str, uncopied: str = _UNCOPIED) -> list[str]:
+        due = self._batch(self._due(uncopied, provided))
         copy = f"""
             INSERT INTO {self._messages} (topic, group_name, wake_ms, topic_key, record)
             SELECT i.topic, i.group_name, wake_ms, topic_key, record
