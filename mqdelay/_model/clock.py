@@ -7,6 +7,7 @@ import zoneinfo
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 
 from mqdelay._model.errors import InvalidArgument
 
@@ -52,6 +53,7 @@ class Clock:
         return -(-self.time_ns() // _NS_PER_MS)
 
 
+@lru_cache(maxsize=64)  # A burst's messages share their time.
 def to_datetime(epoch_ms: int) -> datetime:
     return _EPOCH + epoch_ms * _MILLISECOND
 

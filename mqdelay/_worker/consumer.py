@@ -192,7 +192,8 @@ class Consumer:
         size = len(job.delivery.envelope.body)
         self._waiting_bytes += size
         (self._waiting.appendleft if first else self._waiting.append)(job)
-        self._dispatch()
+        if self._waiting[0] is job:  # Otherwise, what holds up the first one holds up this one too.
+            self._dispatch()
         if self._waiting:
             if self._read_ahead.note_waiting(self._waiting_bytes, size):
                 self._resize()
@@ -216,7 +217,7 @@ class Consumer:
     def _dispatch(self) -> None:
         while self._waiting and self._may_start(self._waiting[0]):
             self._start(self._take_waiting())
-        if self._waiting and self._is_held_up():
+        if self._is_held_up():
             self._held_up.start()
 
     def _is_held_up(self) -> bool:
