@@ -123,6 +123,7 @@ TABLES = MANUAL | {
             Row(RABBITMQ, partial(round_delay, in_flight=16), "16 in flight"),
             Row(ours("rabbitmq", module="mqdelay_threads"), round_delay, "BlockingClient, 16 threads"),
             Row(RABBITMQ, spread, "at= within 30 days"),
+            Row(ours("rabbitmq", "ahead=1s"), spread, "The same, with ?ahead=1s"),
         ],
         runs=5,
     ),

@@ -67,7 +67,9 @@ class Process:
         return json.loads(line)
 
     def finish(self) -> None:
-        if self._popen.wait(ANSWER_TIMEOUT):
+        with open(os.pidfd_open(self.pid)) as exit:  # `wait` looks only every 50 ms.
+            select.select([exit], [], [], ANSWER_TIMEOUT)
+        if self._popen.wait(1):
             raise self._failure("failed")
 
     def check_alive(self) -> None:

@@ -17,9 +17,10 @@ def round_delay(stage: Stage, count: int = 10_000, body_bytes: int = 200, **how)
 def spread(stage: Stage, count: int = 10_000) -> dict:
     """Each message is due at a time of its own within 30 days, and so takes about eight rungs."""
     stage.start(workers=0)
-    stage.publish(stage.numbers(stage.scaled(count // 5)), "after", delay_ms=HOUR_MS)
     seeded = random.Random(0)
     delays_ms = [seeded.randrange(HOUR_MS, 720 * HOUR_MS, 10) for _ in range(stage.scaled(count))]
+    warm_up = stage.numbers(stage.scaled(count // 5))
+    stage.publish(warm_up, "each_after", delays_ms=delays_ms[-len(warm_up) :])
     return _timed(stage, len(delays_ms), "each_after", delays_ms=delays_ms)
 
 

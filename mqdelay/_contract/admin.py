@@ -197,6 +197,14 @@ class Glances(Protocol):
 
 
 @runtime_checkable
+class SkipsEmpty(Protocol):
+    """An `Admin` whose `dead_letters` takes many round trips, even to find none."""
+
+    async def without_letters(self, inboxes: Sequence[Inbox]) -> set[Inbox]:
+        """Some or all of those that have no dead letter. It looks at many at once."""
+
+
+@runtime_checkable
 class KeepsUnroutable(Protocol):
     """An `Admin` of a backend that delivers to the user's own exchanges."""
 

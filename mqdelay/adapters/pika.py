@@ -106,6 +106,8 @@ class _Channel:
     async def request(self, method: str, **arguments: Any) -> Any:
         return self._call(method, **arguments).method
 
+    send = request
+
     async def confirm(self) -> None:
         self._call("confirm_delivery")
 

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Literal, cast
 
 from mqdelay._client.session import Session
-from mqdelay._contract.admin import LettersHidden, Unreplayable
+from mqdelay._contract.admin import LettersHidden, SkipsEmpty, Unreplayable
 from mqdelay._contract.delivery import Delivery
 from mqdelay._contract.keys import KeyUnverifiable
 from mqdelay._model.clock import to_datetime
@@ -219,7 +219,9 @@ class Selection:
     async def _matches(self) -> AsyncGenerator[tuple[str, list[Delivery]], None]:
         admin, found = self._session.use().admin, False
         hidden: list[LettersHidden] = []
-        for inbox in await self._scope.inboxes(admin):
+        inboxes = await self._scope.inboxes(admin)
+        empty = await admin.without_letters(inboxes) if isinstance(admin, SkipsEmpty) and inboxes[1:] else ()
+        for inbox in (one for one in inboxes if one not in empty):
             try:
                 async with aclosing(admin.dead_letters(inbox)) as pages:
                     async for page in pages:

@@ -84,6 +84,8 @@ class AiormqChannel:
     async def request(self, method: str, **arguments: Any) -> Any:
         return await self._call(partial(self._channel.rpc, _frame_type(method)(**arguments)))
 
+    send = request
+
     async def publish(self, route: Route, amqp_message: AmqpMessage) -> bool:
         return await self._call(partial(self.pipeline.publish, route, amqp_message))
 

@@ -94,6 +94,8 @@ class _Channel:
         renamed = {_ARGUMENT_NAMES.get(name, name): value for name, value in arguments.items()}
         return await self._call(method, **{**_DEFAULTS.get(method, {}), **renamed})
 
+    send = request
+
     async def confirm(self) -> None:
         """`basic_publish_confirm` sees to it."""
 

@@ -1,14 +1,15 @@
 import time
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing, suppress
 from dataclasses import replace
 
 from mqdelay._contract.admin import Finding, KeptTally, Stats
 from mqdelay._contract.delivery import Delivery
 from mqdelay._model.envelope import Envelope, Inbox
-from mqdelay._model.errors import Unsupported
+from mqdelay._model.errors import MqdelayError, Unsupported
+from mqdelay._runtime.lanes import in_lanes
 from mqdelay.backends.rabbitmq.admin.canary import time_round_trip
-from mqdelay.backends.rabbitmq.admin.dead_letters import read_dead
+from mqdelay.backends.rabbitmq.admin.dead_letters import read_dead, why_hidden
 from mqdelay.backends.rabbitmq.admin.diagnosis import Diagnosis
 from mqdelay.backends.rabbitmq.admin.groups import move_inbox, remove_inbox
 from mqdelay.backends.rabbitmq.admin.kept import judge_kept, with_kept
@@ -18,7 +19,7 @@ from mqdelay.backends.rabbitmq.inspection import counts
 from mqdelay.backends.rabbitmq.inspection.management import NoManagement
 from mqdelay.backends.rabbitmq.inspection.probe import Probe
 from mqdelay.backends.rabbitmq.inspection.reading_lock import reading_lock
-from mqdelay.backends.rabbitmq.topology.resources import to_dead
+from mqdelay.backends.rabbitmq.topology.resources import to_dead, to_ready
 
 _UNLISTED_TOTALS_SECONDS = 300
 _OLD_TOTALS = "Without the management API, the numbers waiting and parked can be 5 minutes old"
@@ -36,13 +37,17 @@ class RabbitAdmin:
     async def inboxes(self, named: Sequence[Inbox] = ()) -> Sequence[Inbox]:
         async with Probe(self._connector) as probe:  # If the broker is down, that is the error to give.
             if named:
-                return [
-                    inbox for inbox in named if await counts.count_inbox(probe.queue, self._topology, inbox)
-                ]
+                return [inbox for inbox in named if await self._may_exist(probe, inbox)]
             try:
                 return counts.inboxes_among(self._topology, await counts.list_queues(self._management))
             except NoManagement as reason:
                 raise Unsupported(counts.cannot_list_advice(reason)) from None
+
+    async def _may_exist(self, probe: Probe, inbox: Inbox) -> bool:
+        for name in (to_ready(inbox), to_dead(inbox)):
+            if await probe.has_queue(self._topology.name(name)) is not False:
+                return True
+        return False
 
     async def stats(self, named: Sequence[Inbox] = (), estimate: bool = False) -> Stats:
         if estimate and self._totals and time.monotonic() < self._totals_until and not await self._can_list():
@@ -92,6 +97,23 @@ class RabbitAdmin:
         async with reading_lock(self._connector, self._topology, inbox), aclosing(reading) as pages:
             async for page in pages:
                 yield page
+
+    async def without_letters(self, inboxes: Sequence[Inbox]) -> set[Inbox]:
+        empty = set()
+
+        async def lane(remaining: Iterator[Inbox]) -> None:
+            async with Probe(self._connector) as probe:
+                for inbox in remaining:
+                    queue = self._topology.name(to_dead(inbox))
+                    # Another reader may be holding all of them, so only its lock makes a zero sure.
+                    async with reading_lock(self._connector, self._topology, inbox):
+                        is_zero = (await probe.queue(queue)).ready == 0
+                    if is_zero and not await why_hidden(self._management, queue):
+                        empty.add(inbox)
+
+        with suppress(MqdelayError):  # A pass over the rest will say what is wrong.
+            await in_lanes(inboxes, lane)
+        return empty
 
     async def remove(self, inbox: Inbox) -> None:
         if await self.inboxes([inbox]):

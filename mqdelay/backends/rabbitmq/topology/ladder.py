@@ -55,14 +55,16 @@ class Ladder:
         }
 
     def route(self, wait_ms: int) -> Route:
-        digits = [wait_ms // level.unit_ms % level.base for level in LEVELS]
-        used = [index for index, digit in enumerate(digits) if digit]
-        first, last = used[0], used[-1]
-        headers = {LEVELS[index].header: str(digits[index] or "skip") for index in range(first, last + 1)}
-        if last + 1 < len(LEVELS):
-            headers[LEVELS[last + 1].header] = "end"
-        rungs = filter(None, map(self._rungs.get, headers.items()))
-        return Route(self._exchanges[first].name, headers, (self.base, *rungs))
+        entrance, headers, left = "", {}, wait_ms // LEVELS[0].unit_ms
+        for level, exchange in zip(LEVELS, self._exchanges, strict=True):
+            if not left:
+                headers[level.header] = "end"
+                break
+            left, digit = divmod(left, level.base)
+            if digit or entrance:
+                headers[level.header] = str(digit or "skip")
+                entrance = entrance or exchange.name
+        return Route(entrance, headers, (self.base, *filter(None, map(self._rungs.get, headers.items()))))
 
     def resource_sets(self) -> Iterable[ResourceSet]:
         return [self.base, *self._rungs.values()]

@@ -138,6 +138,10 @@ class Channel(Closable):
     async def request(self, method: str, **arguments: Any) -> Any:
         return await self.call(getattr(self.pika, method), **arguments)
 
+    async def send(self, method: str, **arguments: Any) -> None:
+        with suppress(exceptions.ChannelWrongStateError):
+            getattr(self.pika, method)(**arguments)  # With no callback, pika asks for no answer.
+
     async def release(self) -> None:
         self.close()
 

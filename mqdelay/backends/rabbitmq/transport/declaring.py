@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -26,6 +26,9 @@ class DeclaringChannel(Protocol):
     async def request(self, method: str, **arguments: Any) -> Any:
         """Call an AMQP method by pika's names. Raises `BrokerRefusal` if that closes the channel."""
 
+    async def send(self, method: str, **arguments: Any) -> Any:
+        """The same, but it need not wait for an answer. The next `request` then raises any refusal."""
+
     async def release(self) -> None:
         """Close it, if it is open."""
 
@@ -42,9 +45,15 @@ class _ReopeningChannel:
         self._channel: DeclaringChannel | None = None
 
     async def request(self, method: str, **arguments: Any) -> Any:
+        return await self._call(lambda channel: channel.request(method, **arguments))
+
+    async def send(self, method: str, **arguments: Any) -> Any:
+        return await self._call(lambda channel: channel.send(method, **arguments))
+
+    async def _call(self, call: Callable[[DeclaringChannel], Awaitable[Any]]) -> Any:
         self._channel = self._channel or await self._connection.channel()
         try:
-            return await self._channel.request(method, **arguments)
+            return await call(self._channel)
         except BrokerRefusal:
             await self.release()
             raise
@@ -62,6 +71,7 @@ class Declarer:
         self._connection = connection
         # The broker logs each refusal, so each is provoked once.
         self._forbidden: set[str] = set()
+        self._was_refused = False
         self._rungs: set[str] = set()
         self._inherited: set[str] = set()
         self._newest_queue = ""
@@ -98,7 +108,8 @@ class Declarer:
             if missing:  # This may be a new, empty broker.
                 self.declared -= self._inherited
                 self._inherited.clear()
-            await self._create_or_check(channel, resources)
+            if missing or not await self._create_at_once(channel, resources):
+                await self._create_or_check(channel, resources)
         except ConfigurationError as error:
             if isinstance(error, BrokerRefusal) and error.code == NOT_FOUND:
                 self.declared.clear()  # Something that these build on has been deleted.
@@ -135,11 +146,25 @@ class Declarer:
         finally:
             await channel.release()
 
+    async def _create_at_once(self, channel: DeclaringChannel, resources: ResourceSet) -> bool:
+        """In one round trip. It cannot tell what was refused, so after that each goes alone."""
+        plain = [one for one in resources.declarations if not isinstance(one, UsersExchange | SourceExchange)]
+        if self._was_refused or self._forbidden or not plain or len(plain) < len(resources.declarations):
+            return False
+        try:
+            for declaration in plain[:-1]:
+                await _create(channel.send, declaration)
+            await _create(channel.request, plain[-1])
+        except BrokerRefusal:
+            self._was_refused = True
+            return False
+        return True
+
     async def _create_or_check(self, channel: DeclaringChannel, resources: ResourceSet) -> None:
         for declaration in resources.declarations:
             if not isinstance(declaration, UsersExchange) and not self._is_forbidden(declaration):
                 try:
-                    await _create(channel, declaration)
+                    await _create(channel.request, declaration)
                     continue
                 except BrokerRefusal as refusal:
                     if refusal.code != ACCESS_REFUSED and not _serves_as_it_is(declaration, refusal):
@@ -149,7 +174,7 @@ class Declarer:
                 await _check(channel, declaration)
 
 
-async def _create(channel: DeclaringChannel, declaration: Exchange | Queue | Binding) -> None:
+async def _create(request: Callable[..., Awaitable[Any]], declaration: Exchange | Queue | Binding) -> None:
     fields: dict[str, Any]
     match declaration:
         case Exchange(name, kind):
@@ -161,7 +186,7 @@ async def _create(channel: DeclaringChannel, declaration: Exchange | Queue | Bin
         case Binding(source, destination, key):
             method = "exchange_bind"
             fields = {"destination": destination.name, "source": source, "routing_key": key}
-    await channel.request(method, **fields, arguments=dict(declaration.arguments))
+    await request(method, **fields, arguments=dict(declaration.arguments))
 
 
 def _serves_as_it_is(declaration: Exchange | Queue | Binding, refusal: BrokerRefusal) -> bool:
@@ -191,7 +216,7 @@ async def exchange_type(connection: DeclaringConnection, name: str) -> str | Non
     channel = _ReopeningChannel(connection)
     try:
         await channel.request("exchange_declare", exchange=name, passive=True)
-        await _create(channel, Exchange(name, "fanout"))
+        await _create(channel.request, Exchange(name, "fanout"))
     except BrokerRefusal as refusal:
         if other := _OTHER_TYPE.search(str(refusal)):
             return other[1]
