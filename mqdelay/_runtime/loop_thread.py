@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Executor, Future
+from contextlib import suppress
 from contextvars import Context, copy_context
 from functools import partial
 from typing import Any, TypeVar
@@ -56,7 +57,10 @@ class LoopThread:
         started.acquire()
 
     def start(self, call: Callable[[], Awaitable[T]]) -> Callable[[], T]:
-        """Returns a function that waits for the result. It takes fewer turns of the loop than `submit`."""
+        """Queue a call, and return a function that wakes the loop and waits for the result.
+
+        Waking is a system call, so it is best made with no lock held.
+        """
         ended: Mailbox[asyncio.Future[T] | BaseException] = self._threads.new_mailbox()
 
         def begin() -> None:
@@ -73,12 +77,27 @@ class LoopThread:
             ended.put(running)
 
         def wait() -> T:
+            if not self._is_woken:  # The calls that come together share one.
+                self._wake()
             if isinstance(outcome := ended.get(), BaseException):
                 raise outcome
             return outcome.result()
 
         self._inbox.append((copy_context(), begin))
-        if not self._is_woken:  # Waking the loop is a system call, so the calls that come together share one.
+        return wait
+
+    def stop_after(self, call: Callable[[], Awaitable[T]]) -> Future[T]:
+        """Does not wait, so it is safe on any thread."""
+        self._wake()  # The calls that were queued come first.
+        last = submit(self.loop, call)
+        last.add_done_callback(lambda _: self.loop.call_soon_threadsafe(self._stopping.set))
+        return last
+
+    def join(self) -> None:
+        self._join()
+
+    def _wake(self) -> None:
+        with suppress(RuntimeError):  # The loop has stopped, and so has ended every queued call.
             try:
                 self._is_woken = True
                 self.loop.call_soon_threadsafe(self._begin_calls)
@@ -86,16 +105,6 @@ class LoopThread:
                 self._is_woken = False
                 self.loop.call_soon_threadsafe(self._begin_calls)
                 raise
-        return wait
-
-    def stop_after(self, call: Callable[[], Awaitable[T]]) -> Future[T]:
-        """Does not wait, so it is safe on any thread."""
-        last = submit(self.loop, call)
-        last.add_done_callback(lambda _: self.loop.call_soon_threadsafe(self._stopping.set))
-        return last
-
-    def join(self) -> None:
-        self._join()
 
     def _begin_calls(self) -> None:
         self._is_woken = False
