@@ -67,10 +67,29 @@ MANUAL = {
     "burst": Table(
         BURST,
         [
-            *each(burst, RABBITMQ_4_0, PLUGIN, RABBITMQ, PIKA_LOOP, ours("rabbitmq-tuned")),
+            *each(burst, RABBITMQ_4_0, ours("rabbitmq-4.0", "ahead=1s"), PLUGIN),
+            *each(burst, RABBITMQ, PIKA_LOOP, ours("rabbitmq-tuned")),
             *each(burst, REDIS, BULLMQ, POSTGRES, PGQUEUER),
         ],
-        runs=3,
+        runs=5,
+    ),
+    "publishing": Table(
+        PUBLISHING,
+        [
+            Row(RABBITMQ, round_delay, "64 in flight"),
+            Row(RABBITMQ, partial(round_delay, keyed=True), "64 in flight, with keys"),
+            Row(RABBITMQ, partial(round_delay, count=1000, in_flight=1), "One at a time"),
+            Row(
+                RABBITMQ,
+                partial(round_delay, count=1000, in_flight=1, keyed=True),
+                "One at a time, with keys",
+            ),
+            Row(RABBITMQ, partial(round_delay, in_flight=16), "16 in flight"),
+            Row(ours("rabbitmq", module="mqdelay_threads"), round_delay, "`BlockingClient`, 16 threads"),
+            Row(RABBITMQ, spread, "`at=` within 30 days"),
+            Row(ours("rabbitmq", "ahead=1s"), spread, "The same, with `?ahead=1s`"),
+        ],
+        runs=5,
     ),
     "steady": Table(STEADY, each(steady, RABBITMQ_4_0, ours("rabbitmq-4.0", "ahead=100ms"), PLUGIN, CELERY)),
     "limits": Table(LIMITS, each(partial(limits, starts=2000, hang_seconds=10), *SERVERS)),
@@ -90,11 +109,10 @@ MANUAL = {
             for paid, waiting in [(0, 1000), (1_000_000, 1000), (0, 1_000_000)]
         ],
     ),
-    "rocketmq": Table(BURST, each(partial(burst, count=4000), ours("rocketmq"), ROCKETMQ_CLIENT), runs=2),
+    "rocketmq": Table(BURST, each(partial(burst, count=4000), ours("rocketmq"), ROCKETMQ_CLIENT), runs=5),
 }
 
 TABLES = MANUAL | {
-    "ahead": Table(BURST, each(burst, RABBITMQ_4_0, ours("rabbitmq-4.0", "ahead=1s"), PLUGIN), runs=5),
     "lines": Table(BURST, each(partial(burst, writes_lines=True), POSTGRES, PGQUEUER), runs=5),
     "other-bursts": Table(
         BURST,
@@ -108,24 +126,6 @@ TABLES = MANUAL | {
     "backlog": Table(
         {"p99_ms": STEADY["p99_ms"], "idle_mb": "Idle worker, MB", "grown_mb": "Growth, MB"},
         each(backlog, *SERVERS),
-    ),
-    "publishing": Table(
-        PUBLISHING,
-        [
-            Row(RABBITMQ, round_delay, "64 in flight"),
-            Row(RABBITMQ, partial(round_delay, keyed=True), "64 in flight, with keys"),
-            Row(RABBITMQ, partial(round_delay, count=1000, in_flight=1), "One at a time"),
-            Row(
-                RABBITMQ,
-                partial(round_delay, count=1000, in_flight=1, keyed=True),
-                "One at a time, with keys",
-            ),
-            Row(RABBITMQ, partial(round_delay, in_flight=16), "16 in flight"),
-            Row(ours("rabbitmq", module="mqdelay_threads"), round_delay, "BlockingClient, 16 threads"),
-            Row(RABBITMQ, spread, "at= within 30 days"),
-            Row(ours("rabbitmq", "ahead=1s"), spread, "The same, with ?ahead=1s"),
-        ],
-        runs=5,
     ),
     "large-bodies": Table(
         PUBLISHING, tenfold(partial(round_delay, body_bytes=100_000), 200, *SERVERS, case="of 100 KB")

@@ -10,6 +10,8 @@ from mqdelay._model.limits import fit_error
 from mqdelay.outbox._source import Claim, Failure, Settlement, Source
 
 _FIRST_PAGE, _LARGEST_PAGE = 4, 10_000
+# A broker takes a key's messages one at a time, and the last must still be within its timeout.
+_MOST_COMPANIONS = 64
 
 
 @dataclass
@@ -48,7 +50,7 @@ async def weed(source: Source, claims: Sequence[Claim], room: int, lease_ms: int
             # A cancel is always sent, since the publish after it may be held up.
             weeded.unsent.append((claim, None))
         elif has_followers and not superseder:
-            followed.append(_First(claim, claim.ordinal, room // len(claims)))
+            followed.append(_First(claim, claim.ordinal, min(room // len(claims), _MOST_COMPANIONS)))
         else:
             weeded.to_send.append(claim)
 

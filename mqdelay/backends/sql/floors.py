@@ -52,13 +52,24 @@ class Floors:
             self._valid_until = time.monotonic() + rest_ms / 1000
 
     def note_left(
-        self, looked: Range, now_ms: int, uncopied: Position | None, own: Position | None, is_shared: bool
+        self,
+        looked: Range,
+        now_ms: int,
+        uncopied: Position | None,
+        own: Position | None,
+        old_copy: int | None,
     ) -> int | None:
-        """Takes the earliest rows that a claim left. Returns how long to wait before the next one."""
+        """Takes the earliest rows that a claim left. Returns how long to wait before the next one.
+
+        `old_copy` is None unless the topic has other groups. Then it is an id that new copies will exceed.
+        """
         recent = Position(now_ms - _TIME_TO_COMMIT_MS)
         uncopied_floor, own_floor = min(uncopied or recent, recent), min(own or recent, recent)
-        if is_shared and own_floor.wake_ms > uncopied_floor.wake_ms:  # A copy keeps its message's time.
-            own_floor = max(Position(looked.own_ms, looked.own_id), Position(uncopied_floor.wake_ms))
+        if old_copy is not None and own_floor.wake_ms > uncopied_floor.wake_ms:
+            # A copy keeps its message's time.
+            own_floor = max(
+                Position(looked.own_ms, looked.own_id), Position(uncopied_floor.wake_ms, old_copy)
+            )
         self._range = Range(*uncopied_floor, *own_floor, _LOOK_AHEAD_MS)
         waits = [position.wake_ms - now_ms for position in (uncopied, own) if position]
         return min(waits, default=None if looked == _EVERYTHING else _LOOK_AHEAD_MS)

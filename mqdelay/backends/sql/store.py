@@ -201,9 +201,11 @@ class SqlStore:
                 for id, token, handouts, record in sorted(claimed)
             ]
             left = {group: Position(*position) for group, *position in earliest}
+            is_shared = len(reply.groups or ()) > 1
+            old_copy = min((id for id, *_ in claimed), default=0) if is_shared else None
             floors.note_time(looked, took_ms)
             reply.wait_ms = floors.note_left(
-                looked, now_ms, left.get(""), left.get(request.inbox.group), len(reply.groups or ()) > 1
+                looked, now_ms, left.get(""), left.get(request.inbox.group), old_copy
             )
         return reply
 

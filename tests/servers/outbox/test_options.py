@@ -7,7 +7,7 @@ import pytest
 
 from mqdelay import InvalidArgument, Outgoing
 from mqdelay.admin import Admin
-from mqdelay.outbox import Outbox, Relay, _flow
+from mqdelay.outbox import Outbox, Relay, _flow, _weeding
 from tests.support import Recorder, eventually
 
 
@@ -103,9 +103,11 @@ def test_keeping_the_first_needs_a_key(sqlite):
         Outbox(sqlite.connect()).publish("order", 1, replace=False)
 
 
+@pytest.mark.parametrize("companions", [0, 25])
 async def test_a_backlog_under_one_key_goes_in_order_without_a_scan_for_each_row(
-    database, connection, mq, monkeypatch
+    database, connection, mq, monkeypatch, companions
 ):
+    monkeypatch.setattr(_weeding, "_MOST_COMPANIONS", companions)
     scans, scan = [], _flow.Source.wait_ms
     monkeypatch.setattr(_flow.Source, "wait_ms", lambda source: scans.append(1) or scan(source))
     monkeypatch.setattr(_flow, "_REST_BETWEEN_SCANS", 10**6)
@@ -118,7 +120,28 @@ async def test_a_backlog_under_one_key_goes_in_order_without_a_scan_for_each_row
     assert len(scans) < 10 and not database.waiting()
 
 
-async def test_a_backlog_under_one_key_does_not_hold_up_other_rows(database, connection, mq):
+async def test_overdue_rows_of_one_key_share_their_claims_and_the_last_still_waits(
+    database, connection, mq, monkeypatch
+):
+    claims, claim = [], _flow.Source.claim
+    monkeypatch.setattr(_flow.Source, "claim", lambda *values: claims.append(1) or claim(*values))
+    outbox = Outbox(connection)
+    outbox.publish_many(Outgoing("order", n, key=7, replace=False) for n in range(300))
+    waits = outbox.publish("order", "waits", key=7, delay="1h", replace=False)
+    outbox.publish("order", "turned down", key=7, replace=False)
+    moved = datetime.now(UTC).replace(microsecond=0) + timedelta(hours=2)
+    outbox.reschedule("order", key=7, at=moved)
+    await relay_all(database, connection, mq)
+    seen = Recorder()
+    async with seen.worker.running(mq):
+        assert await seen.up_to_now(mq, "1ms") == list(range(300))
+    waiting = await mq.get("order", key=7)
+    assert (waiting.id, waiting.due_at) == (waits.id, moved)
+    assert len(claims) < 150
+
+
+async def test_a_backlog_under_one_key_does_not_hold_up_other_rows(database, connection, mq, monkeypatch):
+    monkeypatch.setattr(_weeding, "_MOST_COMPANIONS", 0)  # Or the backlog could be gone too soon.
     Outbox(connection).publish_many(Outgoing("order", n, key=7, replace=False) for n in range(1000))
     connection.commit()
     seen = Recorder()

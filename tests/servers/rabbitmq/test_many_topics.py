@@ -1,13 +1,17 @@
 """A worker with enough topics to declare, subscribe to and sweep several at once."""
 
 import asyncio
+from contextlib import aclosing
 
 import pytest
 
-from mqdelay import ConfigurationError, Outgoing
+from mqdelay import ConfigurationError, Outgoing, Reject
+from mqdelay._client.client import session_of
+from mqdelay._model.envelope import Inbox
+from mqdelay.admin import Admin
 from mqdelay.backends.rabbitmq.recovery import sweeper
 from tests.servers.rabbitmq.support import outsider
-from tests.support import Recorder, eventually
+from tests.support import Recorder, eventually, wait_for_dead
 from tests.targets.rabbitmq import LADDERS
 
 TOPICS = [f"t{n}" for n in range(12)]
@@ -26,6 +30,24 @@ async def test_each_topic_gets_what_was_parked_and_what_lost_its_binding(site, m
         await (await channel.get_queue("mqdelay.ready.a:t7")).unbind("mqdelay.topics", "t7")
     await mq.publish("t7", "unclaimed")
     assert (await seen.wait_for(13))[-1] == "unclaimed"
+
+
+@pytest.mark.targets("rabbitmq-4.3")
+async def test_letters_among_empty_topics_are_found_though_another_reader_is_holding_them(site, mq):
+    def reject(_):
+        raise Reject("no stock")
+
+    seen = await site.record("a", TOPICS, act=reject)
+    await mq.publish_many(Outgoing(topic, 1) for topic in ("t3", "t10"))
+    for topic in ("t3", "t10"):
+        await wait_for_dead(mq, 1, topic=topic)
+
+    other = session_of(await site.client()).use().admin
+    async with aclosing(other.dead_letters(Inbox("a", "t10"))) as pages:
+        await anext(pages)
+        listing = asyncio.create_task(Admin(mq).dead_letters(seen.worker))
+        await asyncio.wait([listing], timeout=0.5)
+    assert [letter.topic for letter in await listing] == ["t3", "t10"]
 
 
 @pytest.mark.targets("rabbitmq-4.3")

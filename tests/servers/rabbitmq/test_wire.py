@@ -46,7 +46,8 @@ async def test_a_round_delay_waits_in_one_rung(site, mq):
 
 @pytest.mark.targets("rabbitmq-4.3")
 @pytest.mark.parametrize("keyed", [False, True])
-async def test_a_round_delay_waits_in_one_rung_in_a_batch_too(site, mq, keyed):
+async def test_a_round_delay_waits_in_one_rung_in_a_batch_too(site, keyed):
+    mq = await site.client(timeout="2m")  # A busy broker's silence must not make it send second copies.
     await mq.publish("order", 0, delay="10m", key="first" if keyed else None)
 
     def slowly_made():
