@@ -6,7 +6,6 @@ import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Executor, Future
-from contextlib import suppress
 from contextvars import Context, copy_context
 from functools import partial
 from typing import Any, TypeVar
@@ -77,13 +76,17 @@ class LoopThread:
             ended.put(running)
 
         def wait() -> T:
-            if not self._is_woken:  # The calls that come together share one.
-                self._wake()
+            try:
+                if not self._is_woken:  # The calls that come together share one.
+                    self._wake()
+            except RuntimeError:  # The loop has closed. If it was stopped, it first ended the queued calls.
+                if entry in self._inbox.copy():
+                    raise
             if isinstance(outcome := ended.get(), BaseException):
                 raise outcome
             return outcome.result()
 
-        self._inbox.append((copy_context(), begin))
+        self._inbox.append(entry := (copy_context(), begin))
         return wait
 
     def stop_after(self, call: Callable[[], Awaitable[T]]) -> Future[T]:
@@ -97,14 +100,13 @@ class LoopThread:
         self._join()
 
     def _wake(self) -> None:
-        with suppress(RuntimeError):  # The loop has stopped, and so has ended every queued call.
-            try:
-                self._is_woken = True
-                self.loop.call_soon_threadsafe(self._begin_calls)
-            except BaseException:  # After a Ctrl-C just here, every later call would wait for ever.
-                self._is_woken = False
-                self.loop.call_soon_threadsafe(self._begin_calls)
-                raise
+        try:
+            self._is_woken = True
+            self.loop.call_soon_threadsafe(self._begin_calls)
+        except BaseException:  # After a Ctrl-C just here, every later call would wait for ever.
+            self._is_woken = False
+            self.loop.call_soon_threadsafe(self._begin_calls)
+            raise
 
     def _begin_calls(self) -> None:
         self._is_woken = False

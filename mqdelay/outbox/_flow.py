@@ -23,6 +23,7 @@ from mqdelay.outbox._weeding import weed
 _log = logging.getLogger("mqdelay")
 
 _PIPELINE_DEPTH = 512
+_MOST_COMPANIONS = 128
 _LONGEST_SLEEP_MS = 5000
 _LONGEST_WAIT_IN_OUTAGE_MS = 2000
 _LONGEST_WAIT_AFTER_REFUSAL_MS = 30_000
@@ -59,6 +60,8 @@ class Flow:
         """As in `Weeded`, for the claims that are not settled yet."""
         self._unblocked: list[int] = []
         """The successors of those that are."""
+        self._seconds_to_keep = math.inf
+        """How long the last `replace=False` row took to send, with no other of its key ahead of it."""
         self._next_scan = 0.0
         self._scan_was_full = False
         self._pump = BackgroundLoop("relay", self._pump_once, done=lambda: self._stopping)
@@ -180,14 +183,18 @@ class Flow:
         if claims:
             self._has_claimed = True
             self._wrong_namespace.end()
-        weeded = await weed(self._source, claims, room - len(claims), lease_ms)
+        # A broker takes a key's messages one at a time, and the last must be well within its timeout.
+        companions = min(
+            _MOST_COMPANIONS, room // max(1, len(claims)) - 1, timeout / 4 / self._seconds_to_keep
+        )
+        weeded = await weed(self._source, claims, int(companions), lease_ms)
         self._successors |= weeded.successors
         self._ended += weeded.unsent
         for claim, failure in weeded.unsent:
             if failure and failure.wait_ms is None:
                 _report(claim, failure)
-        for claim in weeded.to_send:
-            task = spawn(self._forward(claim, send_by), "relay's send")
+        for index, claim in enumerate([*weeded.to_send, *weeded.companions]):
+            task = spawn(self._forward(claim, send_by, index < len(weeded.to_send)), "relay's send")
             self._sending[task] = len(claim.row.body or b"")
             task.add_done_callback(self._on_sent)
         return len(claims)
@@ -196,10 +203,11 @@ class Flow:
         del self._sending[task]
         self._wake.set()
 
-    async def _forward(self, claim: Claim, send_by: float) -> None:
-        failure = None
+    async def _forward(self, claim: Claim, send_by: float, is_first: bool) -> None:
+        failure, now = None, asyncio.get_running_loop().time
+        began = now()
         try:
-            if asyncio.get_running_loop().time() >= send_by:
+            if began >= send_by:
                 raise TimeoutError
             async with asyncio.timeout_at(send_by) as limit:
                 if claim.row.operation == "cancel-prefix":
@@ -211,6 +219,8 @@ class Flow:
             self._target_trouble.end()
         except Exception as error:
             failure = self._failure(claim, error)
+        if is_first and claim.row.operation == "keep":
+            self._seconds_to_keep = math.inf if failure else max(now() - began, 1e-6)
         self._ended.append((claim, failure))
 
     async def _cancel_prefix(self, claim: Claim, limit: asyncio.Timeout) -> AsyncGenerator[Claim, None]:

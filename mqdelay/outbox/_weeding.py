@@ -10,20 +10,20 @@ from mqdelay._model.limits import fit_error
 from mqdelay.outbox._source import Claim, Failure, Settlement, Source
 
 _FIRST_PAGE, _LARGEST_PAGE = 4, 10_000
-# A broker takes a key's messages one at a time, and the last must still be within its timeout.
-_MOST_COMPANIONS = 64
 
 
 @dataclass
 class Weeded:
     to_send: list[Claim] = field(default_factory=list)
+    companions: list[Claim] = field(default_factory=list)
+    """To be sent too. See `_First`."""
     unsent: list[Settlement] = field(default_factory=list)
     successors: dict[int, int] = field(default_factory=dict)
     """For a claim, the row that waits right behind it. Both are named by their ordinals."""
 
 
 async def weed(source: Source, claims: Sequence[Claim], room: int, lease_ms: int) -> Weeded:
-    """It may claim up to `room` more rows, which can be sent beside these."""
+    """For each of these, it may claim up to `room` companions."""
     weeded = Weeded()
     keyed = [
         claim
@@ -50,7 +50,7 @@ async def weed(source: Source, claims: Sequence[Claim], room: int, lease_ms: int
             # A cancel is always sent, since the publish after it may be held up.
             weeded.unsent.append((claim, None))
         elif has_followers and not superseder:
-            followed.append(_First(claim, claim.ordinal, min(room // len(claims), _MOST_COMPANIONS)))
+            followed.append(_First(claim, claim.ordinal, room))
         else:
             weeded.to_send.append(claim)
 
@@ -58,8 +58,7 @@ async def weed(source: Source, claims: Sequence[Claim], room: int, lease_ms: int
     weeded.to_send += [first.claim for first in followed]
     weeded.successors = {first.claim.ordinal: first.successor for first in followed if first.successor}
     if last_of := {ordinal: first.successor for first in followed for ordinal in first.companions}:
-        companions = await source.claim_out_of_turn(list(last_of), lease_ms)
-        weeded.to_send += companions
+        weeded.companions = companions = await source.claim_out_of_turn(list(last_of), lease_ms)
         weeded.successors |= {one.ordinal: last for one in companions if (last := last_of[one.ordinal])}
     return weeded
 

@@ -8,13 +8,14 @@ import sys
 from contextlib import asynccontextmanager
 
 import pytest
+from hyperframe.frame import GoAwayFrame
 
 from mqdelay.backends.rocketmq import grpc
-from mqdelay.backends.rocketmq.http2 import Connection
+from mqdelay.backends.rocketmq.http2 import Connection, Unprocessed
 from tests.support import eventually
 
 SERVER = """
-import json, sys, threading, time
+import json, sys, time
 from concurrent.futures import ThreadPoolExecutor
 import grpc
 
@@ -24,6 +25,9 @@ def answer(requests, context):
         context.abort(grpc.StatusCode.PERMISSION_DENIED, request[5:].decode())
     if request.startswith(b"sleep "):
         time.sleep(float(request[6:]))
+    if request == b"stop":
+        server.stop(grace=600)
+        time.sleep(0.5)
     yield request
     list(requests)
 
@@ -59,7 +63,12 @@ async def echo(connection, message, timeout=60, **options):
 
 
 async def test_large_and_small_requests_keep_to_a_narrow_window_and_few_streams():
-    async with connected(max_concurrent_streams=3, http2__lookahead_bytes=1024, http2__bdp_probe=0) as link:
+    async with connected(
+        max_concurrent_streams=3,
+        http2__hpack_table_size__decoder=0,
+        http2__lookahead_bytes=1024,
+        http2__bdp_probe=0,
+    ) as link:
         messages = [os.urandom(size) for size in [0, 1, 16_379, 16_380, 70_000, 1_000_000] * 5]
         answers = await asyncio.gather(*(echo(link, message) for message in messages))
         assert answers == [[message] for message in messages]
@@ -80,11 +89,21 @@ async def test_each_failure_has_its_own_text_among_answers_that_repeat():
 
 
 async def test_a_request_that_began_is_finished_when_the_server_retires_the_connection():
-    async with connected(max_connection_age_ms=5000) as link:
-        began = asyncio.create_task(echo(link, b"sleep 7"))
+    async with connected() as link:
+        began = asyncio.create_task(echo(link, b"stop"))
         await eventually(lambda: not link.is_usable)
-        assert await began == [b"sleep 7"]
+        assert await began == [b"stop"]
         assert link._transport.is_closing()
+
+
+async def test_only_the_requests_that_a_closing_server_never_took_are_safe_to_repeat():
+    async with connected(max_concurrent_streams=2) as link:
+        calls = [asyncio.create_task(echo(link, b"sleep 600")) for _ in range(3)]
+        await asyncio.sleep(0)
+        link._on_frame(GoAwayFrame(last_stream_id=3))
+        link.abort("it broke")
+        errors = await asyncio.gather(*calls, return_exceptions=True)
+        assert list(map(type, errors)) == [ConnectionError, Unprocessed, Unprocessed]
 
 
 async def test_the_last_stream_number_retires_the_connection():

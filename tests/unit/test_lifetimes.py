@@ -58,6 +58,20 @@ def test_closing_a_blocking_client_lets_its_calls_end():
         assert call.result() == "ended"
 
 
+def test_a_call_that_is_queued_as_the_loop_stops_is_made_and_a_later_one_raises():
+    async def nothing():
+        return "made"
+
+    thread = LoopThread()
+    wait = thread.start(nothing)
+    thread.stop_after(nothing)
+    thread.join()
+    assert wait() == "made"
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="closed"):
+            thread.start(nothing)()
+
+
 def test_a_blocking_client_works_after_an_interrupted_close(monkeypatch):
     def interrupt(thread):
         raise KeyboardInterrupt

@@ -23,10 +23,15 @@ _FRAME_BYTES = 16_384
 _FIRST_WINDOW = 65_535
 _WIDEST_WINDOW = 2**31 - 1
 _LAST_STREAM_ID = 2**31 - 1
-_CANCEL = 8
+_REFUSED_STREAM, _CANCEL = 7, 8
+_NO_TABLE = b"\x20"  # Sets the size of the server's table of headers to 0, which suits any limit of its.
 _ONLY_REFERENCES = re.compile(rb"[\x80-\xfe]*")
 # Small enough that the server works on the first requests while the next ones are encoded.
 _WRITE_BYTES = 4096
+
+
+class Unprocessed(ConnectionError):
+    """The server has done nothing with the request, so it is safe to make again."""
 
 
 class Response(NamedTuple):
@@ -84,11 +89,14 @@ class Connection(asyncio.Protocol):
         if self.is_usable:
             self._send_what_fits()
         else:
-            self._end(stream, ConnectionError(self.ended_by))
+            self._end(stream, Unprocessed(self.ended_by))
         return stream.answer
 
     def abort(self, reason: str) -> None:
         """Does not wait to flush the socket, which a silent server never lets it do."""
+        self.is_usable = False
+        for stream in list(self._streams.values()):
+            self._end(stream, ConnectionError(reason))
         self._retire(reason, 0)
 
     def connection_made(self, transport: Any) -> None:
@@ -131,9 +139,11 @@ class Connection(asyncio.Protocol):
             elif not frame.stream_id:
                 self._window += frame.window_increment
         elif kind is frames.RstStreamFrame and stream:
-            self._end(stream, ConnectionError(f"the server reset the request, with code {frame.error_code}"))
+            error = Unprocessed if frame.error_code == _REFUSED_STREAM else ConnectionError
+            self._end(stream, error(f"the server reset the request, with code {frame.error_code}"))
         elif kind is frames.GoAwayFrame:
-            self._retire("the server is closing it", frame.last_stream_id)
+            reason = f"the server is closing it, with code {frame.error_code} {frame.additional_data[:200]!r}"
+            self._retire(reason, frame.last_stream_id)
         elif kind is SettingsFrame and "ACK" not in frame.flags:
             self._settings |= frame.settings
             self._write(SettingsFrame(flags=["ACK"]))
@@ -230,7 +240,7 @@ class Connection(asyncio.Protocol):
         """Only the streams up to `last_id` go on."""
         self.is_usable, self.ended_by = False, self.ended_by or reason
         for stream in [*self._unopened, *(one for one in self._streams.values() if one.id > last_id)]:
-            self._end(stream, ConnectionError(reason))
+            self._end(stream, Unprocessed(reason))
         if not self._streams:
             self._transport.abort()
 
@@ -250,4 +260,5 @@ class Connection(asyncio.Protocol):
 @lru_cache(maxsize=256)
 def _encode(headers: Headers) -> bytes:
     """Nothing goes into the server's table, so the same bytes serve every request with these headers."""
-    return hpack.Encoder().encode([hpack.NeverIndexedHeaderTuple(*pair) for pair in headers], huffman=False)
+    literals = [hpack.NeverIndexedHeaderTuple(*pair) for pair in headers]
+    return _NO_TABLE + hpack.Encoder().encode(literals, huffman=False)

@@ -16,12 +16,13 @@ from google.protobuf.message import DecodeError
 
 from mqdelay._contract.address import Address
 from mqdelay._contract.backend import Settings
+from mqdelay._model.clock import elapsed
 from mqdelay._model.errors import ConfigurationError, Unavailable
 from mqdelay._runtime.backoff import Backoff
 from mqdelay._runtime.deadlines import deadline
 from mqdelay._runtime.tasks import cancel_and_wait, start_task
 from mqdelay.backends.rocketmq import grpc
-from mqdelay.backends.rocketmq.http2 import Connection
+from mqdelay.backends.rocketmq.http2 import Connection, Response, Unprocessed
 from mqdelay.backends.rocketmq.protocol import (
     DOMAIN_NAME,
     PRODUCER,
@@ -224,12 +225,8 @@ class Proxy:
     ) -> list[Any]:
         request_type, reply_type = types_of(method)
         body = grpc.request_body(request_type(**request).SerializeToString())
-        connection = await self._connected()
-        headers = grpc.request_headers(self._authority, self._tls, f"/{SERVICE}/{method}", timeout)
-        headers += tuple(self._metadata(client_id).items())
         try:
-            # Telemetry would go unanswered if it ended at once.
-            response = await connection.request(headers, body, timeout, stays_open=method == "Telemetry")
+            response = await self._request(method, body, client_id, timeout)
             replies = [reply_type.FromString(message) for message in grpc.messages_in(response)]
         except TimeoutError:
             raise Unavailable(f"{self._address} did not answer within {timeout:g}s") from None
@@ -242,6 +239,20 @@ class Proxy:
         if method == "ReceiveMessage" and replies and replies[-1].HasField("now"):
             self.clock.observe(from_time(replies[-1].now))
         return replies
+
+    async def _request(self, method: str, body: bytes, client_id: str, timeout: float) -> Response:
+        """A gateway may retire a connection after so many requests, and turn away those that cross that."""
+        give_up_at, backoff = elapsed() + timeout, None
+        while True:
+            connection = await self._connected()
+            headers = grpc.request_headers(self._authority, self._tls, f"/{SERVICE}/{method}", timeout)
+            headers += tuple(self._metadata(client_id).items())
+            try:  # Telemetry would go unanswered if it ended at once.
+                return await connection.request(headers, body, timeout, stays_open=method == "Telemetry")
+            except Unprocessed:
+                if elapsed() > give_up_at:
+                    raise
+            await (backoff := backoff or Backoff()).pause()
 
     def _refusal(self, reason: str | None) -> ConfigurationError:
         return _CredentialsRefused(f"{self._address} refused the credentials: {reason!r}")

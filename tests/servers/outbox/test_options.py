@@ -1,13 +1,14 @@
 """`expires=`, `replace=False`, `reschedule` and a past `at=`, from the table to a handler."""
 
+import asyncio
 import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from mqdelay import InvalidArgument, Outgoing
+from mqdelay import Client, InvalidArgument, Outgoing
 from mqdelay.admin import Admin
-from mqdelay.outbox import Outbox, Relay, _flow, _weeding
+from mqdelay.outbox import Outbox, Relay, _flow
 from tests.support import Recorder, eventually
 
 
@@ -107,7 +108,7 @@ def test_keeping_the_first_needs_a_key(sqlite):
 async def test_a_backlog_under_one_key_goes_in_order_without_a_scan_for_each_row(
     database, connection, mq, monkeypatch, companions
 ):
-    monkeypatch.setattr(_weeding, "_MOST_COMPANIONS", companions)
+    monkeypatch.setattr(_flow, "_MOST_COMPANIONS", companions)
     scans, scan = [], _flow.Source.wait_ms
     monkeypatch.setattr(_flow.Source, "wait_ms", lambda source: scans.append(1) or scan(source))
     monkeypatch.setattr(_flow, "_REST_BETWEEN_SCANS", 10**6)
@@ -140,8 +141,30 @@ async def test_overdue_rows_of_one_key_share_their_claims_and_the_last_still_wai
     assert len(claims) < 150
 
 
+async def test_rows_of_one_key_go_few_at_a_time_to_a_backend_that_is_slow_for_its_timeout(
+    sqlite, monkeypatch
+):
+    in_flight, most, send = set(), [], _flow.Flow._send
+
+    async def slowly(flow, claim):
+        in_flight.add(claim.ordinal)
+        most.append(len(in_flight))
+        await asyncio.sleep(0.3)
+        await send(flow, claim)
+        in_flight.remove(claim.ordinal)
+
+    monkeypatch.setattr(_flow.Flow, "_send", slowly)
+    connection = sqlite.connect()
+    Outbox(connection).publish_many(Outgoing("order", n, key=7, replace=False) for n in range(30))
+    async with Client("memory://", timeout="5s") as mq:
+        connection.commit()
+        async with Relay(sqlite.url).running(mq):
+            await eventually(lambda: not sqlite.waiting())
+    assert max(most) <= 5
+
+
 async def test_a_backlog_under_one_key_does_not_hold_up_other_rows(database, connection, mq, monkeypatch):
-    monkeypatch.setattr(_weeding, "_MOST_COMPANIONS", 0)  # Or the backlog could be gone too soon.
+    monkeypatch.setattr(_flow, "_MOST_COMPANIONS", 0)  # Or the backlog could be gone too soon.
     Outbox(connection).publish_many(Outgoing("order", n, key=7, replace=False) for n in range(1000))
     connection.commit()
     seen = Recorder()

@@ -11,6 +11,7 @@ import zlib
 from urllib.parse import urlsplit
 
 import pytest
+from hyperframe.frame import GoAwayFrame
 
 from mqdelay import ConfigurationError, Outgoing, Reject, Topic, Unsupported
 from mqdelay._contract.setup import Plan
@@ -152,6 +153,21 @@ async def test_a_resource_namespace_is_on_every_topic_and_group(site, monkeypatc
     assert {header for header, _ in sent} == {"rmq-1"}
     resources = [found for _, text in sent for found in re.findall(r"(?:topic|group) {\s*(.*)", text)]
     assert set(resources) == {'resource_namespace: "rmq-1"'}
+
+
+async def test_publishes_go_on_across_connections_that_are_retired(site, mq, monkeypatch):
+    request = Connection.request
+
+    def retire_after_twenty(connection, *arguments, **options):
+        if connection._next_id > 40:
+            connection._on_frame(GoAwayFrame(last_stream_id=connection._next_id - 2))
+        return request(connection, *arguments, **options)
+
+    seen = await site.record()
+    with monkeypatch.context() as patch:
+        patch.setattr(Connection, "request", retire_after_twenty)
+        await mq.publish_many(Outgoing("order", n) for n in range(70))
+    assert set(await seen.wait_for(70)) == set(range(70))
 
 
 async def test_a_listing_cut_short_leaves_every_dead_letter_in_order(site, mq):
