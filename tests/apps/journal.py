@@ -59,6 +59,8 @@ def obey_plainly(message):
     note("start", message)
     if "gil" in message.body:
         ctypes.PyDLL(None).sleep(message.body["gil"])  # Unlike `time.sleep`, this keeps the GIL.
+    if "gil_until" in message.body:  # Opening a named pipe waits for a writer.
+        ctypes.PyDLL(None).open(os.fsencode(message.body["gil_until"]), os.O_RDONLY)
     time.sleep(message.body.get("sleep", 0))
     if message.body.get("reject"):
         raise Reject("no")

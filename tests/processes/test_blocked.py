@@ -1,6 +1,7 @@
 """Handlers that hold the GIL or deadlock the event loop, beside a worker that is well."""
 
 import asyncio
+import os
 import time
 from dataclasses import replace
 from functools import partial
@@ -26,17 +27,17 @@ async def is_empty(mq):
     return not group.ready
 
 
-@pytest.mark.parametrize(
-    "body", [{"gil": 2}, {"gil": 2, "sleep": 1}, {"gil": 2, "reject": True}], ids=["ends", "goes on", "fails"]
-)
+@pytest.mark.parametrize("body", [{}, {"sleep": 1}, {"reject": True}], ids=["ends", "goes on", "fails"])
 @pytest.mark.targets(*STORES)
 async def test_a_run_that_lost_its_lease_counts(site, mq, body):
     await declare(mq)
     site.process("run", "tests.apps.journal:plain_worker", url=impatient(site.url))
-    await mq.publish("order", body, key="7")
+    os.mkfifo(pipe := site.folder / "go")
+    await mq.publish("order", {**body, "gil_until": str(pipe)}, key="7")
     await eventually(lambda: site.journal("start"))
-    rival = await site.record(url=impatient(site.url), act=lambda message: asyncio.Event().wait())
+    rival = await site.record(act=lambda message: asyncio.Event().wait())
     await rival.wait_for(1)
+    site.callback(os.close, os.open(pipe, os.O_RDWR))
 
     if "reject" in body:
         assert [letter.error for letter in await wait_for_dead(mq, 1)] == ["Reject: no"]
