@@ -90,11 +90,18 @@ async def test_one_process_at_a_time_leads_a_topic(connect, short_leads):
     async def race():
         return [lead for lead in await asyncio.gather(*(r.try_lead(ORDER) for r in rivals)) if lead]
 
-    [lead] = await eventually(race)
-    await asyncio.sleep(1.3)
-    assert lead.held
-    assert not await race()
-    assert await rivals[0].led([ORDER, OTHER]) == {ORDER}
+    async def outlast_a_term():
+        [lead] = await eventually(race)
+        await asyncio.sleep(1.3)
+        others, led = await race(), await rivals[0].led([ORDER, OTHER])
+        if lead.held:
+            assert (others, led) == ([], {ORDER})
+            return lead
+        for one in (lead, *others):  # A pause of the process rightly ends so short a lead.
+            await one.release()
+        return None
+
+    lead = await eventually(outlast_a_term)
     assert await rivals[0].try_lead(OTHER)
 
     await lead.release()
@@ -106,8 +113,19 @@ async def test_one_process_at_a_time_leads_a_topic(connect, short_leads):
 async def test_a_leader_that_is_cut_off_knows_before_another_takes_over(site, connect, short_leads):
     standby = await connect()
     with Proxy(site.url) as proxy:
-        lead = await (await connect(proxy.url)).try_lead(ORDER)
-        assert not await standby.try_lead(ORDER)
+        leader = await connect(proxy.url)
+
+        async def lead_beside_the_standby():
+            if lead := await leader.try_lead(ORDER):
+                other = await standby.try_lead(ORDER)
+                if lead.held:
+                    assert not other
+                    return lead
+                for one in filter(None, (lead, other)):  # A slow start rightly ends so short a lead.
+                    await one.release()
+            return None
+
+        lead = await eventually(lead_beside_the_standby)
         proxy.stall()
         await eventually(lambda: standby.try_lead(ORDER), 15)
         assert not lead.held

@@ -13,9 +13,10 @@ pytestmark = pytest.mark.names(topics=["every.a.job"], groups=["a"])
 
 class SetClock:
     ahead = 0
+    stopped_at = None
 
     def __call__(self):
-        return time.time_ns() + self.ahead * 10**9
+        return (self.stopped_at or time.time_ns()) + self.ahead * 10**9
 
 
 async def run_job(site, clock):
@@ -37,9 +38,11 @@ async def test_ticks_follow_the_clock_an_hour_ahead_and_back(site):
 @pytest.mark.targets("memory")
 async def test_a_slight_step_back_does_not_run_a_tick_twice(site):
     worker, ticks, clock = Worker("a"), [], SetClock()
-    clock.ahead = 3599 - int(time.time()) % 3600 - 1
+    just_before = int(time.time()) // 3600 * 3600 + 3599
+    clock.stopped_at = just_before * 10**9  # Or a slow start would miss the tick.
     worker.every("1h", name="job")(ticks.append)
     await site.run(worker, clock=clock)
+    clock.ahead, clock.stopped_at = just_before - int(time.time()), None
     await eventually(lambda: ticks)
     clock.ahead -= 2
     await asyncio.sleep(2.5)

@@ -46,13 +46,14 @@ async def test_a_throttle_holds_back_the_other_workers(site, mq):
 @ONE_OF_EACH
 async def test_a_standby_takes_over_a_limited_topic(site, mq, monkeypatch):
     monkeypatch.setattr(brakes, "_STAND_BY_SECONDS", 0.05)
-    monkeypatch.setattr(leads, "LEAD_SECONDS", 1.0)
+    monkeypatch.setattr(leads, "LEAD_SECONDS", 10.0)
     leader = Recorder(limit=Limit(rate="50/s"))
     async with leader.worker.running(await site.client()):
         standby = await site.record(limit=Limit(rate="50/s"))
         await mq.publish_many(Outgoing("order", n) for n in range(10))
         await leader.wait_for(10)
         assert standby.worker.healthy and not standby.bodies
+        monkeypatch.setattr(leads, "LEAD_SECONDS", 1.0)  # The standby waits this out.
     await mq.publish("order", "next")
     await eventually(lambda: "next" in standby.bodies)
 
@@ -74,7 +75,9 @@ async def test_ticks_missed_during_a_pause_collapse_into_one(site, mq, monkeypat
 
     [group] = (await Admin(mq).stats("a")).groups
     assert group.ready == 1
+    assert not [tick for tick in ticks if tick > paused_at]
+    ticks.clear()
     resumed_at = time.time()
     await Admin(mq).resume("a")
     await eventually(lambda: ticks and ticks[-1] > resumed_at)
-    assert len([tick for tick in ticks if paused_at < tick < resumed_at]) == 1
+    assert len([tick for tick in ticks if tick < resumed_at]) == 1
