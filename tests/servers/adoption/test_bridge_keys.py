@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import time
+from datetime import timedelta
 
 import anyio
 import pytest
@@ -42,6 +43,22 @@ async def cancel(theirs, key):
     await theirs.publish("delayed", b"cancel", "any", headers={"x-delay-cancel": key})
 
 
+def start_no_delay_before(patch, orders):
+    """Until the bridge has read so many. Then none comes back ahead of the last, however slow the test is."""
+    receive, send, read = Intake._receive, Intake._send, []
+
+    def count(intake, received):
+        read.append(received)
+        receive(intake, received)
+
+    async def send_after_the_last(*arguments):
+        await eventually(lambda: len(read) >= orders)
+        await send(*arguments)
+
+    patch.setattr(Intake, "_receive", count)
+    patch.setattr(Intake, "_send", send_after_the_last)
+
+
 @pytest.mark.parametrize(
     ("headers", "order"),
     [
@@ -67,7 +84,8 @@ def test_the_headers_are_read_as_clients_write_them(headers, order):
 
 
 @everywhere
-async def test_a_key_is_replaced_and_cancelled_in_order(site, theirs, got):
+async def test_a_key_is_replaced_and_cancelled_in_order(site, theirs, got, monkeypatch):
+    start_no_delay_before(monkeypatch, orders=6)
     async with await bridge(site) as bridging:
         started = time.time()
         await put(theirs, "replaced", b"old", 500)
@@ -85,12 +103,21 @@ async def test_a_key_is_replaced_and_cancelled_in_order(site, theirs, got):
 
 
 @once
-async def test_a_cancel_holds_though_no_bridge_ran_until_after_the_due_time(site, theirs, got):
-    async with await bridge(site) as first:
-        await put(theirs, "7", b"cancelled", 2000)
-        await put(theirs, "8", b"wanted", 2100)
-        await eventually(lambda: counts(first)["delayed"] == 2)
-    await cancel(theirs, "7")
+async def test_a_cancel_holds_though_no_bridge_ran_until_after_the_due_time(site, theirs, got, monkeypatch):
+    receive = Intake._receive
+
+    def leave_all_but_new_messages(intake, received):
+        if received.properties.headers.get("x-delay", 0) > 0:
+            receive(intake, received)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Intake, "_receive", leave_all_but_new_messages)
+        start_no_delay_before(patch, orders=3)
+        async with await bridge(site) as first:
+            await put(theirs, "7", b"cancelled", 2000)
+            await put(theirs, "8", b"wanted", 2100)
+            await cancel(theirs, "7")
+            await eventually(lambda: counts(first)["delayed"] == 2)
     await theirs.wait_for_depth("mqdelay.bridge.delayed", 3)
     async with await bridge(site) as second:
         await eventually(lambda: counts(second)["withdrawn"] == 1)
@@ -120,7 +147,14 @@ async def test_order_survives_bridges_that_die_holding_messages(site, theirs, go
 
 
 @once
-async def test_the_commands_work_on_a_bridges_keys(site, server, theirs, got, command):
+async def test_the_commands_work_on_a_bridges_keys(site, server, theirs, got, command, monkeypatch):
+    deliver, is_in_time = Intake._deliver, asyncio.Event()
+
+    async def deliver_after_the_commands(*arguments):
+        await is_in_time.wait()
+        await deliver(*arguments)
+
+    monkeypatch.setattr(Intake, "_deliver", deliver_after_the_commands)
     mq = await site.client(with_options(site.url, management=server.management_url))
     async with await bridge(site) as bridging:
         await put(theirs, "far", b"far", 3_600_000, message_id="m")
@@ -130,11 +164,15 @@ async def test_the_commands_work_on_a_bridges_keys(site, server, theirs, got, co
         await command("cancel", "delayed", "--key", "far")
         assert await Admin(mq).waiting() == []
 
+        stopped_at = time.time_ns()
+        prompt = await site.client(clock=lambda: stopped_at)
         await put(theirs, "cancelled", b"cancelled", 2000)
         await put(theirs, "moved", b"moved", 2000)
         await eventually(lambda: counts(bridging)["delayed"] == 3)
-        await mq.cancel("delayed", key="cancelled")
-        receipt = await mq.reschedule("delayed", key="moved", delay="2500ms")
+        await prompt.cancel("delayed", key="cancelled")
+        later = (await prompt.get("delayed", key="moved")).due_at + timedelta(milliseconds=500)
+        receipt = await prompt.reschedule("delayed", key="moved", at=later)
+        is_in_time.set()
         assert await got.wait_for(1) == [b"moved"]
         assert got.times[b"moved"] >= receipt.due_at.timestamp()
 
