@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sys
+import time
 from contextlib import suppress
 
 from mqdelay import Client, Outgoing, Worker
@@ -18,8 +19,10 @@ async def leave_keys(url):
             await mq.cancel("order", key=key)
         receipts["again"] = await mq.publish("order", "again", key="again", delay="2h")
         if hasattr(mq, "reschedule"):
-            await mq.publish("order", "postponed", key="postponed", delay="1s")
-            receipts["postponed"] = await mq.reschedule("order", key="postponed", delay="3h")
+            stopped_at = time.time_ns()  # Or it could fall due before it is postponed.
+            async with Client(url, clock=lambda: stopped_at) as prompt:
+                await prompt.publish("order", "postponed", key="postponed", delay="1s")
+                receipts["postponed"] = await prompt.reschedule("order", key="postponed", delay="3h")
             receipts["offered"] = await mq.publish("order", 1, key="offered", delay="4h", replace=False)
     return {key: [receipt.id, receipt.due_at.isoformat()] for key, receipt in receipts.items()}
 
@@ -40,11 +43,12 @@ async def leave_ticks(url):
 
 async def handle_for_a_while(url):
     worker, seen = Worker("a"), []
+    expected = {"last"} if "keys=" in url else {"last", "kept"}  # Checking a key takes longer.
     worker.on("order")(lambda message: seen.append(message.body))
     async with Client(url) as mq, worker.running(mq):
         with suppress(TimeoutError):
             async with asyncio.timeout(30):
-                while "last" not in seen:
+                while not expected <= set(seen):
                     await asyncio.sleep(0.05)
         await asyncio.sleep(0.3)
     return seen
