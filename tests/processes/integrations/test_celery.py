@@ -134,7 +134,7 @@ async def test_monitors_hear_of_a_task_when_it_is_sent(site, queues):
     app.tasks["job"].apply_async(["a"], countdown=MONTH)
     _, body = await eventually(lambda: queues.take("monitor"))
     assert epoch(json.loads(body)["eta"]) == pytest.approx(time.time() + MONTH, abs=300)
-    assert queues.depth("mine.wait.30d") == 1
+    await eventually(lambda: queues.depth("mine.wait.30d") == 1)
 
 
 async def test_it_reconnects_and_gives_up_as_celery_does(site, proxy, queues):
@@ -144,7 +144,8 @@ async def test_it_reconnects_and_gives_up_as_celery_does(site, proxy, queues):
     send()
     proxy.cut()
     send()
-    assert queues.depth("mqdelay.wait.30d") == 2  # In one hop, though connecting took some of the time.
+    # In one hop, though connecting took some of the time.
+    await eventually(lambda: queues.depth("mqdelay.wait.30d") == 2)
 
     install(app, timeout="200ms")
     proxy.stall()
@@ -179,7 +180,7 @@ async def test_a_subclass_sees_the_arguments_as_given_and_survives_pickling(site
     make_app(site.url, Blunt, namespace="mine").send_task("job", countdown=MONTH)
     assert isinstance(rebuilt, Shop)
     await eventually(lambda: (queues.depth("classic"), queues.waiting()) == (1, 4))
-    assert queues.depth("mine.wait.30d") >= 3
+    await eventually(lambda: queues.depth("mine.wait.30d") >= 3)
 
 
 async def test_a_spawned_childs_retry_waits_in_the_ladder(site, app, start, queues):
@@ -187,7 +188,7 @@ async def test_a_spawned_childs_retry_waits_in_the_ladder(site, app, start, queu
     start("-m", "celery", "-A", "tests.processes.integrations.apps.celery_spawned", "-q", "worker", "-c", "1")
     [retry] = await eventually(lambda: site.journal("retrying"))
     assert not retry["is_main_app"]  # Celery built the child's app anew.
-    assert "mine.wait.30d" in queues.names() and queues.waiting() == 1
+    await eventually(lambda: "mine.wait.30d" in queues.names() and queues.waiting() == 1)
 
 
 async def test_without_a_pool_a_task_declares_nothing_again(site, queues, monkeypatch):
@@ -208,7 +209,7 @@ async def test_without_a_pool_a_task_declares_nothing_again(site, queues, monkey
     monkeypatch.setattr(AbstractChannel, "send_method", spy)
     methods_for(countdown=MONTH)
     assert methods_for(countdown=MONTH) - methods_for() == {spec.Channel.Open: 1, spec.Confirm.Select: 1}
-    assert queues.depth("mqdelay.wait.30d") == 2
+    await eventually(lambda: queues.depth("mqdelay.wait.30d") == 2)
 
 
 async def test_mistakes_are_named(app, job):

@@ -84,7 +84,7 @@ async def test_a_workers_move_of_a_due_message_is_confirmed(site, job, queues):
     site.callback(job.broker.consume("default.DQ").close)
     queues.channel.queue_delete("default")
     job.send("only a confirmed publish notices that its queue is gone")
-    assert queues.depth("default") == 1
+    await eventually(lambda: queues.depth("default") == 1)
 
 
 async def test_what_is_not_in_the_future_is_sent_as_before(job, queues):
@@ -103,7 +103,8 @@ async def test_it_reconnects_and_gives_up_as_dramatiq_does(site, proxy, queues):
     job.send_with_options(args=["before"], delay=MONTH)
     proxy.cut()
     job.send_with_options(args=["after"], delay=MONTH)
-    assert queues.depth("mqdelay.wait.30d") == 2  # In one hop, though connecting took some of the time.
+    # In one hop, though connecting took some of the time.
+    await eventually(lambda: queues.depth("mqdelay.wait.30d") == 2)
 
     proxy.refuse()
     with pytest.raises(dramatiq.ConnectionClosed):

@@ -87,7 +87,7 @@ async def test_a_user_who_may_not_read_or_lock_still_sends(site, server, queues,
     monkeypatch.setattr(site, "url", add_user(server, site, configure="^$", read=read))
     for name in ("client", "aio-pika", "celery"):
         await (await SENDERS[name](site, "1m"))(name, HOUR_MS)
-    assert queues.waiting() == 4
+    await eventually(lambda: queues.waiting() == 4)
 
 
 @once
@@ -109,7 +109,7 @@ async def test_aio_pika_sends_where_it_may_open_no_second_connection(site, serve
     send = await SENDERS["aio-pika"](site, "1m")
     server.api("PUT", f"vhost-limits/{queues.vhost}/max-connections", {"value": 0})
     await send("sent", HOUR_MS)
-    assert queues.waiting() == 1
+    await eventually(lambda: queues.waiting() == 1)
 
 
 @once

@@ -129,6 +129,8 @@ async def test_one_process_serves_several_pairs_and_can_be_watched(site, theirs,
     assert (await a.wait_for(60), await b.wait_for(1)) == ([b"a"] * 60, [b"b"])
     with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as http:
         await eventually(lambda: 'total{event="set_aside",exchange="b"} 1.0' in http.get("/metrics").text)
-        assert 'mqdelay_bridge_backlog{exchange="a",side="to"}' in http.get("/metrics").text
+        await eventually(
+            lambda: 'mqdelay_bridge_backlog{exchange="a",side="to"}' in http.get("/metrics").text
+        )
         assert (http.get("/health").status_code, http.get("/live").status_code) == (200, 200)
     assert not any("clock.ask" in finding.text for finding in await admin.doctor())

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.servers.adoption.theirs import plain
+from tests.support import eventually
 
 pytestmark = pytest.mark.targets("rabbitmq-4.3")
 
@@ -41,4 +42,8 @@ async def test_it_delays_replaces_and_cancels_while_a_bridge_is_killed(program, 
 
     wanted = {f"{n} {'extended' if n % 3 else 'first'} due" for n in range(ORDERS) if n % 3 != 1}
     assert (node.returncode, set(output.decode().splitlines())) == (0, wanted)
-    assert await theirs.depth("mqdelay.kept.orders.due") >= ORDERS
+
+    async def the_unbound_are_kept():
+        return await theirs.depth("mqdelay.kept.orders.due") >= ORDERS
+
+    await eventually(the_unbound_are_kept)

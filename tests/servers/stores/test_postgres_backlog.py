@@ -108,4 +108,5 @@ async def test_a_large_record_that_the_server_declines_is_refused_alone(site, mq
     with pytest.raises(PublishManyError) as failure:
         await mq.publish_many(Outgoing(topic, "x" * 20_000) for topic in ("order", "banned", "order"))
     assert [isinstance(outcome, Refused) for outcome in failure.value.outcomes] == [False, True, False]
+    await seen.wait_for(2)
     assert len(await seen.up_to_now(mq)) == 2
