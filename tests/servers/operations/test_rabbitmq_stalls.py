@@ -40,8 +40,8 @@ async def test_a_worker_frees_what_fell_due_before_its_exchange_was_back(site, s
         await delete(management, name)
 
     monkeypatch.setattr(Management, "delete_policy", note_cap_and_delete)
-    await fill_rung(site)
-    with plain_channel(site) as channel:
+    with plain_channel(site) as channel:  # Connecting must not use up the delay.
+        await fill_rung(site)
         channel.exchange_delete("mqdelay.level.10s")
     await wait_for_depth(site, "mqdelay.wait.2s", 0)
     await (await site.client()).publish("other", "declares the exchange again", delay="1h")
