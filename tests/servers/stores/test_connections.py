@@ -19,8 +19,9 @@ FULL = "too many clients|max number of clients"
 
 
 @pytest.fixture
-def full(target, server):
+def full(target, server, monkeypatch):
     """Inside `with full():` the server takes no new connection."""
+    monkeypatch.setattr(pool, "IDLE_SECONDS", 600)  # Closing one would make room.
 
     @contextmanager
     def postgres():
@@ -103,7 +104,9 @@ async def test_a_publisher_has_two_connections_and_closes_them_when_idle(site, s
     async def use(key):
         await mq.publish("order", 1, key=key, delay="1h")
         assert await mq.reschedule("order", key=key, delay="2h")
+        meanwhile = count()  # After a pause, one may have been idle for long enough.
         await mq.cancel("order", key=key)
+        return max(meanwhile, count())
 
     with psycopg.connect(server.url, autocommit=True) as watcher:
 
@@ -111,7 +114,6 @@ async def test_a_publisher_has_two_connections_and_closes_them_when_idle(site, s
             query = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'counted'"
             return watcher.execute(query).fetchone()[0]
 
-        await asyncio.gather(*map(use, range(30)))
-        assert count() == 2
-        await eventually(lambda: count() == 0, seconds=6)
+        assert max(await asyncio.gather(*map(use, range(30)))) == 2
+        await eventually(lambda: count() == 0)
         await use(7)
