@@ -156,7 +156,7 @@ async def test_it_reconnects_and_gives_up_as_celery_does(site, proxy, queues):
 
 async def test_a_task_that_missed_its_forwarder_is_sent_on(job, queues, monkeypatch):
     monkeypatch.setattr(_publisher, "_SWEEP_EVERY_SECONDS", 0)
-    job.apply_async(["parked"], countdown=2, headers={"large": 2**40})
+    job.apply_async(["parked"], countdown=5, headers={"large": 2**40})
     queues.channel.queue_delete("mqdelay.out.:classic")
     await eventually(lambda: queues.depth("mqdelay.parked") == 1)
     job.apply_async(["far"], countdown=MONTH)

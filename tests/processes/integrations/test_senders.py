@@ -162,15 +162,9 @@ async def test_a_priority_is_kept_wherever_it_holds_up_no_other_message(site, ta
             assert (await arrival(received, name)).priority == (4 if is_capped else 9)
 
     send = await SENDERS["celery"](site, "1m")
-    await send("declares", 2000)
-
-    async def arrive_apart():
-        """Held up, the two always arrive together. Otherwise they do so only after a pause."""
-        labels = f"low {len(received)}", f"high {len(received)}"
-        await send(labels[0], 2000, priority=1)
-        await asyncio.sleep(1)
-        await send(labels[1], 2000, priority=9)
-        low, high = [await arrival(received, label) for label in labels]
-        return received.times[high.body] - received.times[low.body] > 0.3
-
-    assert await arrive_apart() or await arrive_apart()
+    await send("declares", 4000)
+    await send("low", 4000, priority=1)
+    await asyncio.sleep(3)
+    await send("high", 4000, priority=9)
+    low, high = await arrival(received, "low"), await arrival(received, "high")
+    assert received.times[high.body] - received.times[low.body] > 0.3

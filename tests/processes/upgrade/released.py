@@ -74,11 +74,11 @@ async def leave_options_and_a_tick(url):
         async with worker.running(mq):
             pass
         for key in ("postponed, then cancelled", "postponed"):
-            await mq.publish("order", key, key=key, delay="3s")
-            due_at = (await mq.reschedule("order", key=key, delay="5s")).due_at
+            await mq.publish("order", key, key=key, delay="6s")
+            due_at = (await mq.reschedule("order", key=key, delay="8s")).due_at
         await mq.cancel("order", key="postponed, then cancelled")
         for body in ("first", "second"):
-            await mq.publish("order", body, key="once", delay="3s", replace=False)
+            await mq.publish("order", body, key="once", delay="6s", replace=False)
         await mq.publish("order", "expired", expires="1ms")
     print(json.dumps(due_at.isoformat()))
 

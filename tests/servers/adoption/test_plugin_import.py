@@ -131,7 +131,7 @@ async def test_a_later_export_sends_only_what_is_new(run, got):
 @on_one_broker
 async def test_a_killed_import_loses_nothing_and_names_all_that_arrives_twice(site, theirs, save, run):
     await theirs.queue("all", await theirs.exchange())
-    lines = numbered(3000)
+    lines = numbered(9000)
     process = site.process("plugin", "import", save(*lines), "--to", "events")
 
     async def has_begun():
@@ -141,12 +141,12 @@ async def test_a_killed_import_loses_nothing_and_names_all_that_arrives_twice(si
     process.kill()
     process.wait()
     tally, said = await run(lines)
-    assert tally.imported + tally.already == 3000
+    assert tally.imported + tally.already == 9000
     assert tally.imported and len(said) <= 500
 
     await run([heading(1), line(b"last")])
     got = await theirs.consume("all")
-    await eventually(lambda: len(got.times) == 3001)
+    await eventually(lambda: len(got.times) == 9001)
     twice = {body for body, after in zip(got.bodies, got.bodies[1:], strict=False) if body == after}
     assert twice <= {b"%d" % (number - 2) for number in said}
 

@@ -143,7 +143,7 @@ async def test_during_an_alarm_workers_start_and_a_resume_works(site, server, mq
         seen = await site.record(limit=Limit(rate="100/s"))
         await site.record("new")
         assert seen.worker.paused == {"order"}
-        operator = admin_at(url, timeout="2s")
+        operator = admin_at(url, timeout="5s")
         with pytest.raises(Unavailable, match="Resuming the whole group stores nothing"):
             await operator.resume("a", "order")
         await operator.resume("a")

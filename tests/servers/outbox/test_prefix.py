@@ -88,18 +88,14 @@ async def test_a_cancel_that_outlasts_its_claim_is_neither_given_up_nor_taken_ov
 
     async def slow(topic, prefix):
         calls.append(prefix)
-        await asyncio.sleep(2)
+        await asyncio.sleep(7)
 
-    async with Client("memory://", timeout="1s") as mq:
+    Outbox(connection := sqlite.connect()).cancel("order", prefix="c:")
+    connection.commit()
+    async with Client("memory://", timeout="4s") as mq:
         monkeypatch.setattr(mq._session.backend.keys, "cancel_prefix", slow)
-        for _ in range(3):  # A pause of half a second rightly lets so short a claim run out.
-            calls.clear()
-            Outbox(connection := sqlite.connect()).cancel("order", prefix="c:")
-            connection.commit()
-            async with Relay(sqlite.url).running(mq), Relay(sqlite.url).running(mq):
-                await eventually(lambda: not sqlite.waiting())
-            if len(calls) == 1:
-                break
+        async with Relay(sqlite.url).running(mq), Relay(sqlite.url).running(mq):
+            await eventually(lambda: not sqlite.waiting())
     assert calls == ["c:"]
 
 

@@ -87,7 +87,7 @@ async def test_a_refused_connection_is_tried_again_until_the_deadline(site, full
 
 @pytest.mark.targets("postgres")
 async def test_a_connection_refused_between_two_batches_is_not_an_unknown_outcome(site, full, monkeypatch):
-    mq = await site.client(timeout="1s")
+    mq = await site.client(timeout="3s")
     store = mq._session.backend._store
     monkeypatch.setattr(store, "connect", lambda: asyncio.sleep(0))  # As when a batch follows another.
     await store._db._writers._close_idle()
