@@ -73,9 +73,9 @@ class Attempts:
         hooks: Sequence[Hook],
         threads: ThreadCalls | None,
         ticker: Ticker | None,
-        flow: Intake,
+        intake: Intake,
     ) -> None:
-        self._flow = flow
+        self._intake = intake
         self._handler = handler
         self._client = client
         self._session = session = session_of(client)
@@ -129,7 +129,7 @@ class Attempts:
             await self._pacer.wait()
         if not job.delivery.held:  # It went to other workers while a handler blocked the event loop.
             return None
-        if self._flow.is_gated:
+        if self._intake.is_gated:
             refusal = job.failure if refusal is None else refusal
             await self._take_turn(job, refusal is None)
         job.started_at = time.monotonic()
@@ -151,7 +151,7 @@ class Attempts:
 
     async def _take_turn(self, job: Job, will_run: bool) -> None:
         envelope = job.delivery.envelope
-        while seconds := self._flow.seconds_to_start(job, will_run and not self._is_expired(envelope)):
+        while seconds := self._intake.seconds_to_start(job, will_run and not self._is_expired(envelope)):
             if seconds > _SECONDS_THAT_A_KEY_CHECK_HOLDS:
                 raise NoTurn
             await asyncio.sleep(seconds)
@@ -225,21 +225,21 @@ class Attempts:
         if not (task and task.cancelling()):
             return False
         # `asyncio.run` cancels every task at once, before the worker knows of it.
-        if not self._flow.stopping:
+        if not self._intake.stopping:
             await asyncio.sleep(_SECONDS_TO_NOTICE_SHUTDOWN)
-        while not self._flow.stopping and task.uncancel():
+        while not self._intake.stopping and task.uncancel():
             pass
-        return self._flow.stopping
+        return self._intake.stopping
 
     async def _fail(self, job: Job, raised: BaseException, run: Run | None) -> Envelope | None:
         envelope, error = job.delivery.envelope, deciding_error(raised)
         for throttled in throttles_in(raised):
-            self._flow.throttle(job, throttled.after_ms / 1000)
+            self._intake.throttle(job, throttled.after_ms / 1000)
         if self._handler.is_async and not isinstance(error, Retry | Snooze | Reject):
             await django.drop_broken_async_connections()
         verdict = judge(error, envelope, self._handler.retry_waits, self._clock)
         if envelope.key is not None:
-            await self._flow.regain(job)  # Or a lost lease would pass for a cancel.
+            await self._intake.regain(job)  # Or a lost lease would pass for a cancel.
             # The successor is checked when it falls due.
             with suppress(MqdelayError, KeyUnverifiable, Postponed, StillReading):
                 if not await self._key_is_current(job):

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import math
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
+from functools import partial
 
 from mqdelay._client.session import Session
 from mqdelay._model.clock import to_datetime
@@ -37,6 +38,9 @@ _PREPARE_EVERY = 30
 """Seconds. A writer of an earlier release may make a table of its own at any time."""
 _HELD_UP = "The relay cannot use {}, so messages wait in the outbox"
 
+_Take = Callable[[int, int], Awaitable[list[Claim]]]
+"""Claims up to so many rows, for so many milliseconds."""
+
 
 class Flow:
     """Claims rows while there is room, sends each on its own, and settles them as they end."""
@@ -63,7 +67,8 @@ class Flow:
         self._seconds_to_keep = math.inf
         """How long the last `replace=False` row took to send, with no other of its key ahead of it."""
         self._next_scan = 0.0
-        self._scan_was_full = False
+        self._scan_ended_at: int | None = None
+        """The last row that a scan took, if it had no room for more."""
         self._pump = BackgroundLoop("relay", self._pump_once, done=lambda: self._stopping)
         self._watcher = BackgroundLoop("relay's watch", self._watch)
 
@@ -156,9 +161,12 @@ class Flow:
         if (rest := self._next_scan - asyncio.get_running_loop().time()) > 0:
             if self._unblocked:
                 among, self._unblocked = self._unblocked[:room], self._unblocked[room:]
-                await self._start_sending(room, among)
+                await self._start_sending(room, partial(self._source.claim, among=among))
                 return 0
-            if self._successors and not self._scan_was_full:
+            if self._scan_ended_at is not None:
+                await self._take_more(room, partial(self._source.claim_after, self._scan_ended_at))
+                return 0
+            if self._successors:
                 return math.ceil(rest * 1000)
         return await self._scan(room)
 
@@ -167,19 +175,24 @@ class Flow:
         began = now()
         self._unblocked.clear()
         wait_ms = await self._source.wait_ms()
-        claimed = await self._start_sending(room) if wait_ms == 0 else 0
-        self._scan_was_full = claimed == room
+        self._scan_ended_at = None
+        claimed = wait_ms == 0 and await self._take_more(room, self._source.claim)
         self._next_scan = now() + min((now() - began) * _REST_BETWEEN_SCANS, _LONGEST_SLEEP_MS / 1000)
         if wait_ms is None:  # Whatever failed here, another relay has sent.
             self._target_trouble.end()
             return _LONGEST_SLEEP_MS
         return wait_ms or (0 if claimed else 10)  # With none, another relay has just taken them.
 
-    async def _start_sending(self, room: int, among: Sequence[int] = ()) -> int:
+    async def _take_more(self, room: int, take: _Take) -> bool:
+        claims = await self._start_sending(room, take)
+        self._scan_ended_at = claims[-1].ordinal if len(claims) == room else None
+        return bool(claims)
+
+    async def _start_sending(self, room: int, take: _Take) -> list[Claim]:
         timeout = self._session.timeout
         send_by = asyncio.get_running_loop().time() + timeout * _SEND_WITHIN
         lease_ms = int(timeout * _LEASE * 1000)
-        claims = await self._source.claim(room, lease_ms, among)
+        claims = await take(room, lease_ms)
         if claims:
             self._has_claimed = True
             self._wrong_namespace.end()
@@ -197,7 +210,7 @@ class Flow:
             task = spawn(self._forward(claim, send_by, index < len(weeded.to_send)), "relay's send")
             self._sending[task] = len(claim.row.body or b"")
             task.add_done_callback(self._on_sent)
-        return len(claims)
+        return claims
 
     def _on_sent(self, task: asyncio.Task[None]) -> None:
         del self._sending[task]

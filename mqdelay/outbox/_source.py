@@ -151,6 +151,12 @@ class Source(ABC):
                 WHERE ordinal IN ({listed(among)}) AND coalesce({self._is_claimable}, FALSE)"""
         return sorted(map(_to_claim, await self._take(claimable, count, lease_ms)))
 
+    async def claim_after(self, ordinal: int, count: int, lease_ms: int) -> list[Claim]:
+        """Only later rows that have not been tried. Beside a backup, the deleted ones are slow to pass."""
+        claimable = f"""FROM {self.table.name} AS this WHERE next_try_ms = 0 AND ordinal > {ordinal}
+            AND coalesce({self._is_claimable}, FALSE) ORDER BY next_try_ms, ordinal"""
+        return sorted(map(_to_claim, await self._take(claimable, count, lease_ms)))
+
     async def claim_out_of_turn(self, ordinals: Sequence[int], lease_ms: int) -> list[Claim]:
         """For rows that need not wait for the earlier ones of their key. A batch may not hold them all."""
         free = f"""FROM {self.table.name} AS this WHERE ordinal IN ({listed(ordinals)})

@@ -125,7 +125,7 @@ async def test_overdue_rows_of_one_key_share_their_claims_and_the_last_still_wai
     database, connection, mq, monkeypatch
 ):
     claims, claim = [], _flow.Source.claim
-    monkeypatch.setattr(_flow.Source, "claim", lambda *values: claims.append(1) or claim(*values))
+    monkeypatch.setattr(_flow.Source, "claim", lambda *a, **k: claims.append(1) or claim(*a, **k))
     outbox = Outbox(connection)
     outbox.publish_many(Outgoing("order", n, key=7, replace=False) for n in range(300))
     waits = outbox.publish("order", "waits", key=7, delay="1h", replace=False)

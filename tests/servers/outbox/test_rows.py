@@ -12,7 +12,7 @@ import pytest
 
 from mqdelay import Client, ConfigurationError, Outgoing, Unsupported
 from mqdelay.admin import Admin
-from mqdelay.outbox import Backlog, Outbox, Relay
+from mqdelay.outbox import Backlog, Outbox, Relay, _flow
 from tests.servers.outbox.conftest import SERVERS
 from tests.servers.outbox.drivers import LANE
 from tests.support import ROOT, Recorder, eventually
@@ -140,6 +140,28 @@ async def test_the_relay_and_an_open_transaction_never_wait_for_each_other(datab
         slow.commit()
         await eventually(lambda: memory.get("order", key="slow"))
     assert "cannot use" not in caplog.text
+
+
+@pytest.mark.parametrize("database", SERVERS, indirect=True)
+async def test_a_backlog_is_read_onward_and_a_commit_behind_that_is_not_missed(database, memory, monkeypatch):
+    onward, claim_after = [], _flow.Source.claim_after
+
+    async def commit_and_claim(*arguments):
+        slow.commit()
+        onward.extend(claims := await claim_after(*arguments))
+        return claims
+
+    monkeypatch.setattr(_flow.Source, "claim_after", commit_and_claim)
+    monkeypatch.setattr(_flow, "_REST_BETWEEN_SCANS", 10**6)
+    database.create_table()
+    slow, quick = database.connect(), database.connect()
+    Outbox(slow).publish("order", "slow", delay="1h", key="slow")
+    Outbox(quick).publish_many(Outgoing("order", n, delay="1h") for n in range(2000))
+    quick.commit()
+    async with Relay(database.url).running(memory):
+        await eventually(lambda: memory.get("order", key="slow"))
+        await eventually(lambda: not database.waiting())
+    assert onward and (await Admin(memory).stats()).waiting == 2001
 
 
 @LANE("mariadb")
