@@ -217,10 +217,10 @@ async def test_a_publish_whose_caller_is_cancelled_ends_as_one_message(site, mq,
         owner, name = (keys, "_publish") if step == "message" else (keys._ledger, "write")
         usual = getattr(owner, name)
 
-        def cancel_the_caller_meanwhile(first, second):
-            if (step == "message" or second.kind == "commit") and not caller.cancelling():
+        def cancel_the_caller_meanwhile(*arguments):
+            if (step == "message" or arguments[1].kind == "commit") and not caller.cancelling():
                 caller.cancel()
-            return usual(first, second)
+            return usual(*arguments)
 
         monkeypatch.setattr(owner, name, cancel_the_caller_meanwhile)
         caller = asyncio.create_task(impatient.publish("order", "new", key="7"))
