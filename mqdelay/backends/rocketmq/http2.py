@@ -116,7 +116,9 @@ class Connection(asyncio.Protocol):
             while len(unread) >= _FRAME_START_BYTES:
                 frame, size = frames.Frame.parse_frame_header(unread[:_FRAME_START_BYTES])
                 if size > _FRAME_BYTES:
-                    raise ValueError("a frame is too long")
+                    raise ValueError(
+                        "check that this is the proxy's gRPC port, and whether it needs ?tls=true"
+                    )
                 if (end := _FRAME_START_BYTES + size) > len(unread):
                     break
                 frame.parse_body(unread[_FRAME_START_BYTES:end])
