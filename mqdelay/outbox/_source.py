@@ -149,19 +149,19 @@ class Source(ABC):
             # As a bare condition, the time would draw the planner to its index, and so past every row.
             claimable = f"""FROM {self.table.name} AS this
                 WHERE ordinal IN ({listed(among)}) AND coalesce({self._is_claimable}, FALSE)"""
-        return sorted(map(_to_claim, await self._take(claimable, count, lease_ms)))
+        return await self._claim(claimable, count, lease_ms)
 
     async def claim_after(self, ordinal: int, count: int, lease_ms: int) -> list[Claim]:
         """Only later rows that have not been tried. Beside a backup, the deleted ones are slow to pass."""
         claimable = f"""FROM {self.table.name} AS this WHERE next_try_ms = 0 AND ordinal > {ordinal}
             AND coalesce({self._is_claimable}, FALSE) ORDER BY next_try_ms, ordinal"""
-        return sorted(map(_to_claim, await self._take(claimable, count, lease_ms)))
+        return await self._claim(claimable, count, lease_ms)
 
     async def claim_out_of_turn(self, ordinals: Sequence[int], lease_ms: int) -> list[Claim]:
         """For rows that need not wait for the earlier ones of their key. A batch may not hold them all."""
         free = f"""FROM {self.table.name} AS this WHERE ordinal IN ({listed(ordinals)})
             AND coalesce(next_try_ms <= @now AND {self._superseder} IS NULL, FALSE)"""
-        return sorted(map(_to_claim, await self._take(free, len(ordinals), lease_ms)))
+        return await self._claim(free, len(ordinals), lease_ms)
 
     async def later_rows(self, claims: Iterable[Claim]) -> dict[int, tuple[int | None, bool]]:
         """For each claim, a later row that replaces or cancels it, and whether any other follows it.
@@ -273,6 +273,9 @@ class Source(ABC):
 
     async def aclose(self) -> None:
         await self._connections.close()
+
+    async def _claim(self, claimable: str, count: int, lease_ms: int) -> list[Claim]:
+        return sorted(map(_to_claim, await self._take(claimable, count, lease_ms)))
 
     def _covering(self, side: Literal["<", ">"]) -> str:
         """The number of an earlier or a later cancel by prefix that covers the key of `this`, or NULL."""

@@ -79,6 +79,7 @@ class _First:
     None of them waits, so none can turn another down, and they can be sent in any order.
     """
     _latest: Claim | None = None
+    """The successor, while the rows so far are all `replace=False`. The next may make it a companion."""
 
     def take_in(self, followers: Sequence[Claim]) -> list[int]:
         """Returns the rows that need not be sent. Those were written before this one's due time.
@@ -91,15 +92,16 @@ class _First:
             first, row, self.read_up_to = self.claim.row, follower.row, follower.ordinal
             if follower.fault:
                 continue
-            if self._latest and row.operation == "keep" and row.written_ms < (self._latest.row.due_ms or 0):
-                absorbed.append(follower.ordinal)
-                continue
-            if self._latest:
-                self.is_done = row.operation != "keep" or len(self.companions) >= self.room
-                if self.is_done:
+            if latest := self._latest:
+                is_keep = row.operation == "keep"
+                if is_keep and row.written_ms < (latest.row.due_ms or 0):
+                    absorbed.append(follower.ordinal)
+                elif is_keep and len(self.companions) < self.room:
+                    self.companions.append(latest.ordinal)
+                    self.successor, self._latest = follower.ordinal, follower
+                else:
+                    self.is_done = True
                     break
-                self.companions.append(self._latest.ordinal)
-                self.successor, self._latest = follower.ordinal, follower
                 continue
             # Only the backend knows whether a message waits behind a reschedule, for a `keep` to yield to.
             is_known = first.is_message or first.operation == row.operation
