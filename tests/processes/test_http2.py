@@ -8,7 +8,7 @@ import sys
 from contextlib import asynccontextmanager
 
 import pytest
-from hyperframe.frame import GoAwayFrame
+from hyperframe.frame import GoAwayFrame, SettingsFrame
 
 from mqdelay.backends.rocketmq import grpc
 from mqdelay.backends.rocketmq.http2 import Connection, Unprocessed
@@ -42,6 +42,8 @@ sys.stdin.read()
 
 @asynccontextmanager
 async def connected(**options):
+    # Otherwise it also refuses streams within its limit, for as long as answered ones wait to be freed.
+    options["http__overload_protection"] = 0
     options = json.dumps({f"grpc.{name.replace('__', '.')}": value for name, value in options.items()})
     command = [sys.executable, "-c", SERVER, options]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
@@ -72,6 +74,17 @@ async def test_large_and_small_requests_keep_to_a_narrow_window_and_few_streams(
         messages = [os.urandom(size) for size in [0, 1, 16_379, 16_380, 70_000, 1_000_000] * 5]
         answers = await asyncio.gather(*(echo(link, message) for message in messages))
         assert answers == [[message] for message in messages]
+
+
+async def test_a_request_that_the_server_turns_away_is_safe_to_repeat_and_harms_no_other():
+    async with connected(max_concurrent_streams=1) as link:
+        slow = asyncio.create_task(echo(link, b"sleep 600"))
+        await asyncio.sleep(0)
+        link._settings[SettingsFrame.MAX_CONCURRENT_STREAMS] = 2
+        with pytest.raises(Unprocessed, match="code 7"):
+            await echo(link, b"1")
+        assert link.is_usable and not slow.done()
+        slow.cancel()
 
 
 async def test_a_request_that_stays_open_is_ended_by_its_answer():
