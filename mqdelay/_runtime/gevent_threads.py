@@ -10,7 +10,7 @@ from gevent.queue import Queue
 
 
 class GeventThreads:
-    def start(self, work: Callable[[], None], name: str) -> Callable[[], None]:
+    def start(self, work: Callable[[], None], name: str) -> Callable[..., None]:
         running = self.new_native_lock()
 
         def run() -> None:
@@ -20,13 +20,13 @@ class GeventThreads:
                 get_hub().destroy()  # Patched sockets gave this thread a hub, which holds file descriptors.
                 running.release()
 
-        def wait() -> None:
-            with running:
-                pass
+        def wait(seconds: float = -1) -> None:
+            if running.acquire(timeout=seconds):
+                running.release()
 
         running.acquire()
         get_original("_thread", "start_new_thread")(run, ())
-        return lambda: get_hub().threadpool.apply(wait)
+        return lambda timeout=None: get_hub().threadpool.apply(wait) if timeout is None else wait(timeout)
 
     def new_mailbox(self) -> "_Mailbox":
         return _Mailbox()

@@ -70,7 +70,9 @@ def meanwhile(request):
 
 
 def fork(request):
+    arbiter = os.getppid()
     if (child := os.fork()) == 0:
+        os.getppid = lambda: arbiter  # Or gunicorn's greenlet, which runs here too, ends the process.
         try:
             mq.publish("order", -1)
             os._exit(0)

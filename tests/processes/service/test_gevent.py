@@ -53,3 +53,12 @@ async def test_other_greenlets_clients_and_forks_work_beside_it(site, mq, web):
     assert (await web.get("/fork")).json() == {"status": 0}
     assert (await web.get("/virtual")).json() == {"outcomes": ["done"]}
     assert sorted(await (await site.record()).wait_for(22)) == list(range(-2, 20))
+
+
+@pytest.mark.targets("sqlite")
+async def test_a_process_that_exits_during_a_call_does_not_crash(site):
+    seen, command = await site.record(), [sys.executable, ROOT / "tests/apps/green_exit.py", site.url]
+    for _ in range(5):  # The crash needs the client's thread to wake just as Python ends.
+        ended = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
+        assert (ended.returncode, ended.stderr) == (0, "")
+    assert await seen.wait_for(5) == ["last"] * 5
