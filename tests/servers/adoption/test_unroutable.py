@@ -4,8 +4,10 @@ import asyncio
 import itertools
 import secrets
 import shlex
+import signal
 import string
 import uuid
+from urllib.parse import quote
 
 import aio_pika
 import pytest
@@ -213,8 +215,14 @@ async def test_kept_messages_are_counted_released_and_discarded(site, server, th
 
 
 @once
-async def test_the_command_releases_what_is_kept_for_the_default_exchange(site, theirs, command, managed_url):
+async def test_the_command_releases_what_is_kept_for_the_default_exchange(
+    site, server, theirs, command, managed_url
+):
     mq = await site.client(with_options(site.url, exchange=""))
+    await theirs.queue("inbox.0")
+    await mq.publish("inbox.0", 0)
+    forwarder = f"queues/{vhost(site.url)}/{quote('mqdelay.out.:inbox.*')}"
+    await eventually(lambda: server.api("GET", forwarder).get("messages_dlx") == 0)  # It will be out of date.
     await mq.publish_many(Outgoing(key, 0) for key in ("inbox.1", "inbox.2", "inbox.3"))
     assert "still kept 3" in await command("kept", "release", "", url=managed_url)
     screen = " ".join((await command("stats", url=managed_url)).split())  # Other rows set the widths.
@@ -236,6 +244,7 @@ async def test_a_killed_release_is_reported_and_the_next_ends_under_traffic(
     await mq.publish("inbox.2", "kept")
     killed = site.process("kept", "release", "", url=managed_url)
     await eventually(lambda: server.api("GET", policies))
+    killed.send_signal(signal.SIGSTOP)  # Or it could finish first.
     await theirs.wait_for_depth("mqdelay.kept.", 1)  # A policy is listed before it has taken effect.
     killed.kill()
     await mq.publish("inbox.1", 0)

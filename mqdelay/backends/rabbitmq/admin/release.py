@@ -79,7 +79,7 @@ class KeptMessages:
 
     async def _collect(self, probe: Probe, *, may_be_none: bool) -> str | None:
         """Empty the forwarders. Returns what stood in the way, if anything did."""
-        forwarders = await self._held()
+        forwarders = await (self._held() if self._exchange else self._held_with_fresh_zeros())
         if not forwarders and may_be_none:
             return None
         if not forwarders:
@@ -140,6 +140,13 @@ class KeptMessages:
         shared, outlet = Forwarder(self._exchange).to, Forwarder(self._exchange, bridged=True).to
         queues = await list_unforwarded(self._management, self._topology)
         return {to: n for to, n in queues.items() if to.partition(":")[0] == shared or (to == outlet and n)}
+
+    async def _held_with_fresh_zeros(self) -> dict[str, int | None]:
+        """The default exchange's empty forwarders are left alone, so an old zero would hide messages."""
+        fresh_at = time.monotonic() + _STANDSTILL_SECONDS
+        while 0 in (forwarders := await self._held()).values() and time.monotonic() < fresh_at:
+            await asyncio.sleep(_POLL_SECONDS)
+        return forwarders
 
     async def _settle_set_aside(self, keys: str, discard: bool, counts: Counter[str]) -> None:
         async with aclosing(scan_queue(self._connector, self._queue.name, exact=True)) as pages:
