@@ -207,7 +207,8 @@ async def test_without_a_pool_a_task_declares_nothing_again(site, queues, monkey
 
     monkeypatch.setattr(_publisher, "_SWEEP_EVERY_SECONDS", 600)
     monkeypatch.setattr(AbstractChannel, "send_method", spy)
-    methods_for(countdown=MONTH)
+    for _ in range(2):  # A slow first call leaves its look at the parked queue to the next.
+        methods_for(countdown=MONTH)
     assert methods_for(countdown=MONTH) - methods_for() == {spec.Channel.Open: 1, spec.Confirm.Select: 1}
     await eventually(lambda: queues.depth("mqdelay.wait.30d") == 2)
 
