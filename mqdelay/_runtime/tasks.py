@@ -44,6 +44,11 @@ async def see_through(work: Awaitable[T], hurry: Callable[[], object] = lambda: 
     return result
 
 
+def excuse(future: asyncio.Future[Any]) -> None:
+    """Let it fail unseen. Whoever waits for it may be gone by then, and asyncio would log the error."""
+    future.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+
 def _log_failure(task: asyncio.Task[None]) -> None:
     if not task.cancelled() and (error := task.exception()):
         _log.error("Task %r failed", task.get_name(), exc_info=error)

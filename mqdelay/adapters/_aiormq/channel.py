@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 from aiormq import Channel, spec
 from aiormq.abc import AbstractConnection
 
+from mqdelay._runtime.tasks import excuse
 from mqdelay.adapters._aiormq.pipeline import Pipeline
 from mqdelay.adapters._aiormq.translation import for_pika, translated
 from mqdelay.adapters._driver import AmqpMessage, Disconnected
@@ -46,13 +47,9 @@ class Requests:
     def detach(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(work, name="mqdelay adapter")
         self._tasks.add(task)
-        task.add_done_callback(self._forget)
+        task.add_done_callback(self._tasks.discard)
+        excuse(task)
         return task
-
-    def _forget(self, task: asyncio.Task[Any]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled():
-            task.exception()  # Its caller may be gone, and asyncio would log it.
 
 
 class AiormqChannel:

@@ -12,6 +12,7 @@ from typing import Any, cast
 from aiormq import Channel, exceptions
 
 from mqdelay._model.errors import MqdelayError
+from mqdelay._runtime.tasks import excuse
 from mqdelay.adapters._aiormq.translation import translate
 from mqdelay.adapters._driver import AmqpMessage
 from mqdelay.backends.rabbitmq.sending import frames
@@ -54,6 +55,9 @@ class Pipeline:
             await asyncio.shield(answer)  # aiormq warns of an answer that nobody waits for.
         except exceptions.DeliveryError:
             return False
+        except asyncio.CancelledError:
+            excuse(answer)
+            raise
         finally:
             self._unwritten.pop(answer, None)
         return True
@@ -78,7 +82,6 @@ class Pipeline:
                 error = Interrupted(str(error), was_written)
             if not answer.done():
                 answer.set_exception(error)
-                answer.exception()  # Its caller may be gone, and asyncio would log it.
 
 
 class _Batch:

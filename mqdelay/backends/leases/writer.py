@@ -22,6 +22,7 @@ from mqdelay._runtime.deadlines import Deadlines, Ticket
 from mqdelay._runtime.reconnecting import NotConnected
 from mqdelay._runtime.supervision import BackgroundLoop
 from mqdelay._runtime.sweeps import Sweeps
+from mqdelay._runtime.tasks import excuse
 from mqdelay.backends.leases import records
 from mqdelay.backends.leases.store import BATCH_BYTES, BATCH_SIZE, Declined, NewMessage, Store, topic_key
 
@@ -49,7 +50,7 @@ class Writer:
         self._queue: deque[_Write] = deque()
         self._just_stored = 0
         """The size of the last batch, if it was stored and the next follows it at once."""
-        self._sweeps: Sweeps[asyncio.Future[None]] = Sweeps(self._withdraw)
+        self._sweeps: Sweeps[asyncio.Future[None]] = Sweeps(self._withdraw_for_sweep)
         self._loop = BackgroundLoop("writer", self._step, done=lambda: not self._anything_waits())
 
     def publish(self, envelope: Envelope) -> asyncio.Future[None]:
@@ -71,19 +72,14 @@ class Writer:
         """Cancel the keys a page at a time, with other calls in between."""
         now = asyncio.get_running_loop().time
         with self._sweeps.running(topic, prefix) as overtaken:
-            try:
-                # The prefix may be a key too. Once this is done, so is every earlier call.
-                await self.cancel(topic, prefix)
-                rest = 0.0
-                async for keys in pages:
-                    await asyncio.sleep(rest)  # SQLite's other writers get in only while the file is free.
-                    began = now()
-                    await _confirm(*(self._withdraw(topic, key) for key in keys if key not in overtaken))
-                    rest = now() - began
-            except BaseException:
-                for cancel in overtaken.values():  # Nobody will await these.
-                    cancel.add_done_callback(lambda done: done.cancelled() or done.exception())
-                raise
+            # The prefix may be a key too. Once this is done, so is every earlier call.
+            await self.cancel(topic, prefix)
+            rest = 0.0
+            async for keys in pages:
+                await asyncio.sleep(rest)  # SQLite's other writers get in only while the file is free.
+                began = now()
+                await _confirm(*(self._withdraw(topic, key) for key in keys if key not in overtaken))
+                rest = now() - began
         await _confirm(*map(asyncio.shield, overtaken.values()))
 
     async def catch_up(self, topic: str, key: str) -> None:
@@ -97,6 +93,10 @@ class Writer:
 
     def _withdraw(self, topic: str, key: str) -> asyncio.Future[None]:
         return self._submit(_Write(self._deadlines.issue(key), topic, key, None))
+
+    def _withdraw_for_sweep(self, topic: str, key: str) -> asyncio.Future[None]:
+        excuse(cancel := self._withdraw(topic, key))
+        return cancel
 
     def _submit(self, write: _Write) -> asyncio.Future[None]:
         if write.key is not None and write.envelope:

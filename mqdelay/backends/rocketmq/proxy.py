@@ -20,7 +20,7 @@ from mqdelay._model.clock import elapsed
 from mqdelay._model.errors import ConfigurationError, Unavailable
 from mqdelay._runtime.backoff import Backoff
 from mqdelay._runtime.deadlines import deadline
-from mqdelay._runtime.tasks import cancel_and_wait, start_task
+from mqdelay._runtime.tasks import cancel_and_wait, excuse, start_task
 from mqdelay.backends.rocketmq import grpc
 from mqdelay.backends.rocketmq.http2 import Connection, Response, Unprocessed
 from mqdelay.backends.rocketmq.protocol import (
@@ -196,7 +196,7 @@ class Proxy:
                 raise Unavailable("the client was closed")
             if not self._opening or self._opening.done():
                 self._opening = start_task(self._open_connection(), "mqdelay connect")
-                self._opening.add_done_callback(lambda done: done.cancelled() or done.exception())
+                excuse(self._opening)
             await asyncio.wait([opening := self._opening])
             if not opening.cancelled() and not opening.result().is_usable:
                 raise Unavailable(f"lost the connection to {self._address}: {opening.result().ended_by}")

@@ -13,6 +13,7 @@ from mqdelay._contract.address import Address
 from mqdelay._model.errors import ConfigurationError, MqdelayError, Unavailable
 from mqdelay._runtime.deadlines import deadline
 from mqdelay._runtime.pool import discard_unsent_on_close
+from mqdelay._runtime.tasks import excuse
 from mqdelay.backends.leases.store import LONGEST_SLEEP_MS, Declined, Notify, pass_on
 from mqdelay.backends.sql.statements import MissingTable, Mode, Rows, Statement
 
@@ -118,7 +119,7 @@ class Connection:
 
     async def _wait_for(self, request: Awaitable[object]) -> None:
         # When it is cancelled, the driver goes on waiting for the server. Hanging up ends that at once.
-        running = asyncio.ensure_future(request)
+        excuse(running := asyncio.ensure_future(request))
         try:
             await asyncio.shield(running)
         except asyncio.CancelledError:

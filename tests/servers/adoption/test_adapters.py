@@ -1,6 +1,7 @@
 """One call on a connection that the user already holds."""
 
 import asyncio
+import gc
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
@@ -268,6 +269,21 @@ async def test_a_late_answer_is_not_taken_for_the_next_publishs(site, theirs, na
     asyncio.get_running_loop().call_later(0.2, proxy.heal)
     assert await program.publish(b"honest", delay="1h", timeout="1m")
     assert program.is_open
+
+
+@once
+async def test_a_refusal_that_comes_after_its_call_gave_up_is_not_logged(site, theirs):
+    proxy, program = await stalled_program(site, theirs, "aio-pika")
+    full = {"x-max-length": 0, "x-overflow": "reject-publish"}
+    queue = await theirs.channel.declare_queue("full", durable=True, arguments=full)
+    await queue.bind("mqdelay.level.1h", "#")
+    with pytest.raises(PublishError):
+        await program.publish(b"late", delay="1h", timeout="500ms")
+
+    proxy.heal()
+    with pytest.raises(PublishError):
+        await program.publish(b"next", delay="1h", timeout="1s")
+    gc.collect()  # `site` fails the test if asyncio reports an error that nobody saw.
 
 
 @once

@@ -14,7 +14,7 @@ from mqdelay._contract.ledger import NEVER, Entry
 from mqdelay._model.clock import Clock
 from mqdelay._model.errors import MqdelayError
 from mqdelay._runtime.batching import SharedCall
-from mqdelay._runtime.tasks import cancel_and_wait, spawn
+from mqdelay._runtime.tasks import cancel_and_wait, excuse, spawn
 from mqdelay.backends.ledger.rules import began_ms
 from mqdelay.backends.rabbitmq.keys.index import KeyIndex
 from mqdelay.backends.rabbitmq.keys.log import Log
@@ -151,7 +151,7 @@ class KeyStream:
         """Raises `StillReading` if it has many records to go. The reading goes on."""
         if (reading := self._first_reads.get(reader)) is None or reading.done():
             reading = self._first_reads[reader] = reader.catch_up(exact=True)
-            reading.add_done_callback(lambda done: done.cancelled() or done.exception())
+            excuse(reading)
         while not reading.done():
             # A large snapshot is saved less often, so more records follow it.
             rows = self._snapshots.rows if self._snapshots and reader is self._main else 0

@@ -10,7 +10,7 @@ import time
 
 from mqdelay._model.durations import format_ms
 from mqdelay._model.errors import MqdelayError
-from mqdelay._runtime.tasks import cancel_and_wait, spawn, start_task
+from mqdelay._runtime.tasks import cancel_and_wait, excuse, spawn, start_task
 from mqdelay.backends.rabbitmq.inspection.counts import rungs
 from mqdelay.backends.rabbitmq.inspection.management import Management, NoManagement
 from mqdelay.backends.rabbitmq.inspection.policies import Policies, Setting, policy_advice
@@ -106,7 +106,7 @@ class RungExpiry:
         task = self._renewing.get(resources.name)
         if task is None or task.done():
             task = self._renewing[resources.name] = start_task(self._renew(resources), "mqdelay renewal")
-            task.add_done_callback(lambda done: done.cancelled() or done.exception())  # `secure` tries again.
+            excuse(task)  # `secure` tries again.
         return task
 
     async def _renew(self, resources: ResourceSet) -> None:
