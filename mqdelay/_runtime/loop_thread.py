@@ -52,7 +52,7 @@ class LoopThread:
         # Under gevent this wait must not switch greenlets, since the caller may hold an unpatched lock.
         started = self._threads.new_native_lock()
         started.acquire()
-        self.join = self._threads.start(lambda: self._run(started.release), "mqdelay loop")
+        self._join = self._threads.start(lambda: self._run(started.release), "mqdelay loop")
         started.acquire()
 
     def start(self, call: Callable[[], Awaitable[T]]) -> Callable[[], T]:
@@ -95,6 +95,9 @@ class LoopThread:
         last = submit(self.loop, call)
         last.add_done_callback(lambda _: self.loop.call_soon_threadsafe(self._stopping.set))
         return last
+
+    def join(self, timeout: float | None = None) -> None:
+        self._join(timeout)
 
     def _wake(self) -> None:
         try:
