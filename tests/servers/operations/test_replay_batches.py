@@ -16,11 +16,13 @@ async def left(admin):
 
 @pytest.mark.targets("memory", "sqlite")
 async def test_a_limit_holds_across_batches_and_progress_comes_in_order(mq, admin):
-    ids, reported = await kill(mq, range(620)), []
+    await kill(mq, range(620))
+    ids, reported = await left(admin), []  # So many need not run, and die, in the order of their publishes.
     assert await admin.replay("a", limit=510, progress=lambda letter: reported.append(letter.id)) == Tally(
         510
     )
     assert (reported, await left(admin)) == (ids[:510], ids[510:])
+    assert len(set(ids)) == 620
 
 
 @newest_rabbitmq
