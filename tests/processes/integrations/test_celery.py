@@ -145,7 +145,7 @@ async def test_it_reconnects_and_gives_up_as_celery_does(site, proxy, queues):
     proxy.cut()
     send()
     # In one hop, though connecting took some of the time.
-    await eventually(lambda: queues.depth("mqdelay.wait.30d") == 2)
+    await eventually(lambda: queues.depth("mqdelay.wait.30d") == 3)
 
     install(app, timeout="200ms")
     proxy.stall()
@@ -210,7 +210,7 @@ async def test_without_a_pool_a_task_declares_nothing_again(site, queues, monkey
     for _ in range(2):  # A slow first call leaves its look at the parked queue to the next.
         methods_for(countdown=MONTH)
     assert methods_for(countdown=MONTH) - methods_for() == {spec.Channel.Open: 1, spec.Confirm.Select: 1}
-    await eventually(lambda: queues.depth("mqdelay.wait.30d") == 2)
+    await eventually(lambda: queues.depth("mqdelay.wait.30d") == 3)
 
 
 async def test_mistakes_are_named(app, job):
