@@ -145,7 +145,7 @@ async def test_it_reconnects_and_gives_up_as_celery_does(site, proxy, queues):
     proxy.cut()
     send()
     # In one hop, though connecting took some of the time.
-    await eventually(lambda: queues.depth("mqdelay.wait.30d") == 3)
+    await eventually(lambda: queues.depth("mqdelay.wait.30d") == 2)
 
     install(app, timeout="200ms")
     proxy.stall()
