@@ -1,6 +1,5 @@
 """The client for code that has no event loop."""
 
-import atexit
 import os
 import threading
 import weakref
@@ -17,11 +16,9 @@ from mqdelay._model.clock import system_time_ns
 from mqdelay._model.durations import Duration
 from mqdelay._model.hooks import Hook
 from mqdelay._runtime.loop_thread import CallersLoop, LoopThread, new_loop
-from mqdelay._runtime.threads import is_under_gevent, threads
+from mqdelay._runtime.threads import threads
 
 T = TypeVar("T")
-
-_EXIT_WAIT_SECONDS = 5.0
 
 
 class BlockingClient(BlockingCalls):
@@ -63,17 +60,14 @@ class BlockingClient(BlockingCalls):
 
     def close(self) -> None:
         """Disconnect and end the background thread. A later call connects again."""
-        # Outside the lock: one made before gevent patched `threading` would block every greenlet.
-        if thread := self._stop_thread():
-            thread.join()
-
-    def _stop_thread(self) -> LoopThread | CallersLoop | None:
         with self._lock:
             if thread := self._thread:
                 session, self._session, self._thread = self._session, self._new_session(), None
                 self._disconnect.detach()  # Calling it does nothing once the process has begun to exit.
                 thread.stop_after(session.close)
-        return thread
+        # Outside the lock: one made before gevent patched `threading` would block every greenlet.
+        if thread:
+            thread.join()
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
@@ -108,15 +102,6 @@ def _start_afresh_in_child() -> None:
             instance._disconnect.detach()
             _inherited.append((instance._session, instance._thread))
         instance._reset()
-
-
-@atexit.register  # At import, so that it follows the application's own exit functions, which may publish.
-def _end_threads_under_gevent() -> None:
-    """Python unwinds a daemon thread that wakes during the exit. Inside a greenlet, that is a segfault."""
-    if is_under_gevent():
-        for thread in [instance._stop_thread() for instance in _instances]:
-            if isinstance(thread, LoopThread):
-                thread.join(_EXIT_WAIT_SECONDS)
 
 
 if hasattr(os, "register_at_fork"):

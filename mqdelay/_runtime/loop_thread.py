@@ -96,8 +96,8 @@ class LoopThread:
         last.add_done_callback(lambda _: self.loop.call_soon_threadsafe(self._stopping.set))
         return last
 
-    def join(self, timeout: float | None = None) -> None:
-        self._join(timeout)
+    def join(self) -> None:
+        self._join()
 
     def _wake(self) -> None:
         try:

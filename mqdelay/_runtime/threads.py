@@ -24,14 +24,9 @@ class Mailbox(Protocol[T]):
     def get(self) -> T: ...
 
 
-class Join(Protocol):
-    def __call__(self, timeout: float | None = None) -> None:
-        """Wait for a thread to end. With a timeout, no other greenlet runs meanwhile."""
-
-
 class Threads(Protocol):
-    def start(self, work: Callable[[], None], name: str) -> Join:
-        """Run `work` on a daemon thread."""
+    def start(self, work: Callable[[], None], name: str) -> Callable[[], None]:
+        """Run `work` on a daemon thread. Returns a function that waits for it to end."""
 
     def new_mailbox(self) -> Mailbox[Any]: ...
 
@@ -40,7 +35,7 @@ class Threads(Protocol):
 
 
 class _StandardThreads:
-    def start(self, work: Callable[[], None], name: str) -> Join:
+    def start(self, work: Callable[[], None], name: str) -> Callable[[], None]:
         thread = threading.Thread(target=work, name=name, daemon=True)
         thread.start()
         return thread.join
@@ -77,14 +72,10 @@ def fulfil(outcome: asyncio.Future[T], work: Callable[[], T]) -> None:
         outcome.get_loop().call_soon_threadsafe(lambda: outcome.cancelled() or settle())
 
 
-def is_under_gevent() -> bool:
-    monkey = sys.modules.get("gevent.monkey")
-    return bool(monkey and monkey.is_module_patched("threading"))
-
-
 def threads() -> Threads:
     """Ask when a thread is needed, not at import: gunicorn patches after it has preloaded the application."""
-    if is_under_gevent():
+    monkey = sys.modules.get("gevent.monkey")
+    if monkey and monkey.is_module_patched("threading"):
         from mqdelay._runtime.gevent_threads import GeventThreads
 
         return GeventThreads()

@@ -11,6 +11,8 @@ import sys
 
 import gevent
 
+atexit.register(lambda: mq.publish("order", "last"))  # Before the import, so that it runs after any of ours.
+
 from mqdelay import BlockingClient
 
 
@@ -20,7 +22,6 @@ def publish_for_ever():
 
 
 mq = BlockingClient(sys.argv[1])
-atexit.register(mq.publish, "order", "last")
 for _ in range(10):
     gevent.spawn(publish_for_ever)
-mq.publish("other", 1)
+BlockingClient(sys.argv[1]).publish("other", 1)  # Dropped, and still closing.
